@@ -1,0 +1,66 @@
+"""The interface between the library and one kind of device."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+
+class GraphRecorder(Protocol):
+    """Records device work for replay. Its graphs share memory, so they run one at a time and are dropped together."""
+
+    def __init__(self, device: torch.device) -> None: ...
+
+    def record(self, step: Callable[[], Tensor], *, refuse_waits: bool) -> Callable[[], Tensor]:
+        """Trace `step` without running it. The function returned runs it and gives its (reused) output tensor."""
+
+
+class Platform:
+    """A kind of device. The defaults suit any accelerator that `torch.accelerator` drives."""
+
+    name: str
+    device_type: str
+    #: The layer methods that this platform runs, best first. With none, layers run `forward_native`.
+    methods: tuple[str, ...] = ()
+    #: Completes "it needs ..." when someone asks for this platform on a machine that lacks it.
+    requirement = "its device and a PyTorch build that supports it"
+    block_size = 16
+    max_batch_tokens = 8192
+    #: Whether the device runs behind the host, so that copies want pinned memory and events.
+    asynchronous = True
+    #: Built with a device, where the platform can record graphs.
+    graph_recorder: type[GraphRecorder] | None = None
+
+    def is_available(self) -> bool:
+        module = getattr(torch, self.device_type, None)
+        return module is not None and module.is_available()
+
+    def prepare_step(self, batch: Any) -> Any:
+        """Derive what this platform's kernels want from a finalized `RaggedBatch`; kept as `batch.platform_data`."""
+        return None
+
+    def free_memory(self, device: torch.device) -> int:
+        """Bytes that new tensors can take, counting those that PyTorch holds for reuse."""
+        module = torch.get_device_module(device)
+        return module.mem_get_info(device)[0] + module.memory_reserved(device) - module.memory_allocated(device)
+
+    def release_memory(self) -> None:
+        """Hand the memory that PyTorch holds for reuse back to the device."""
+        torch.get_device_module(self.device_type).empty_cache()
+
+    def record_event(self, device: torch.device) -> torch.Event | None:
+        """An event that completes when the work queued so far has, or None where nothing is ever queued."""
+        if not self.asynchronous:
+            return None
+        event = torch.Event(device)
+        event.record(torch.accelerator.current_stream(device))
+        return event
+
+    def upload(self, values: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """Copy host values to the device without waiting for the work queued there."""
+        host = torch.tensor(values, dtype=dtype, device="cpu", pin_memory=self.asynchronous)
+        return host.to(device, non_blocking=True)
+
+    def __repr__(self) -> str:
+        return f"<{self.name} platform>"

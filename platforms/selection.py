@@ -1,0 +1,132 @@
+"""Which platform serves a device, and the switches that override the choice."""
+
+import os
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache
+from importlib.metadata import entry_points
+
+import torch
+
+from modelzoo.platforms.base import Platform
+from modelzoo.platforms.builtin import BUILTIN_PLATFORMS
+
+ENTRY_POINT_GROUP = "modelzoo.platforms"
+
+
+class _Switches(threading.local):
+    """Per thread, like `torch.no_grad`. Plain attributes, so that `torch.compile` can guard on them."""
+
+    def __init__(self) -> None:
+        self.native = os.environ.get("MODELZOO_PLATFORM") == "native"
+        self.strict = os.environ.get("MODELZOO_STRICT", "0") not in ("", "0")
+        self.platform: Platform | None = None
+
+
+class _UnknownDevicePlatform(Platform):
+    """Serves devices that no platform claims, such as `meta` and `mps`, with the reference path."""
+
+    name = "generic"
+    device_type = "unknown"
+    asynchronous = False
+
+    def free_memory(self, device: torch.device) -> int:
+        raise ValueError(f"The free memory of a {device.type} device is unknown: pass kv_cache_tokens to the Engine.")
+
+    def release_memory(self) -> None:
+        """There is no allocator to ask."""
+
+
+switches = _Switches()
+_GENERIC = _UnknownDevicePlatform()
+_by_device_type: dict[str, Platform] = {}
+
+
+@cache
+def known_platforms() -> dict[str, Platform]:
+    """Every platform by name, present or not, in order of preference: plug-ins come before the built-ins."""
+    platforms: dict[str, Platform] = {}
+    for entry in entry_points(group=ENTRY_POINT_GROUP):
+        try:
+            plugin = entry.load()()
+        except Exception as error:  # Someone else's broken package must not take the other platforms with it.
+            warnings.warn(f"The platform plug-in {entry.value} failed to load: {error!r}", stacklevel=2)
+        else:
+            platforms[plugin.name] = plugin
+    for builtin in BUILTIN_PLATFORMS:
+        platforms.setdefault(builtin.name, builtin())
+    return platforms
+
+
+def available_platforms() -> dict[str, Platform]:
+    """The platform that serves each device type of this machine, best first."""
+    if not _by_device_type:
+        requested = os.environ.get("MODELZOO_PLATFORM") or "native"
+        candidates = [] if requested == "native" else [_named(requested)]
+        candidates += [platform for platform in known_platforms().values() if platform.is_available()]
+        found: dict[str, Platform] = {}
+        for platform in candidates:
+            found.setdefault(platform.device_type, platform)
+        _by_device_type.update(found)
+    return _by_device_type
+
+
+def platform_for(device: torch.device) -> Platform:
+    """The platform that serves tensors on `device`."""
+    forced = switches.platform
+    if forced is not None and forced.device_type == device.type:
+        return forced
+    return (_by_device_type or available_platforms()).get(device.type, _GENERIC)
+
+
+def current_platform() -> Platform:
+    """The platform of the default device: the one asked for, or else the best one present."""
+    return switches.platform or next(iter(available_platforms().values()))
+
+
+def resolve_device(device: torch.device | str | int | None) -> torch.device:
+    """`device`, or the best one present. A device that this machine lacks is an error that says what it needs."""
+    if device is None:
+        return torch.device(current_platform().device_type)
+    device_type = str(device).partition(":")[0]
+    claimants = [platform for platform in known_platforms().values() if platform.device_type == device_type]
+    if claimants and device_type not in available_platforms():
+        needs = ", or ".join(platform.requirement for platform in claimants)
+        raise ValueError(f"The device '{device}' is not available: it needs {needs}.")
+    try:
+        return torch.device(device)
+    except RuntimeError as error:
+        raise ValueError(f"'{device}' is not a device: {error}") from None
+
+
+def use_platform(platform: str | Platform) -> AbstractContextManager[None]:
+    """Within the block, serve the platform's device type with it. `"native"` forces the reference path everywhere."""
+    if platform == "native":
+        return _switched(native=True)
+    return _switched(native=False, platform=_named(platform) if isinstance(platform, str) else platform)
+
+
+def strict(enabled: bool = True) -> AbstractContextManager[None]:
+    """Within the block, a layer that has a kernel for its platform and cannot run it raises `FallbackError`."""
+    return _switched(strict=enabled)
+
+
+@contextmanager
+def _switched(**values: object) -> Iterator[None]:
+    previous = {name: getattr(switches, name) for name in values}
+    vars(switches).update(values)
+    try:
+        yield
+    finally:
+        vars(switches).update(previous)
+
+
+def _named(name: str) -> Platform:
+    platform = known_platforms().get(name)
+    if platform is None:
+        raise ValueError(f"Unknown platform '{name}'. Choose from: native, {', '.join(known_platforms())}.")
+    if not platform.is_available():
+        raise ValueError(f"The platform '{name}' is not available: it needs {platform.requirement}.")
+    return platform

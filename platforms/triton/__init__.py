@@ -1,0 +1,23 @@
+"""Triton kernels on plain tensors, written for NVIDIA, AMD and Intel GPUs alike.
+
+This module does not import Triton; its submodules do, and layers import those only when they run a kernel.
+"""
+
+from importlib.util import find_spec
+
+import torch
+
+_INSTALLED = find_spec("triton") is not None
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+MAX_HEAD_DIM = 256
+
+
+def why_unusable(*inputs: object) -> str | None:
+    """The reason that these kernels cannot take the floating-point tensors among `inputs`, if there is one."""
+    if not _INSTALLED:
+        return "Triton is not installed"
+    for tensor in inputs:
+        if isinstance(tensor, torch.Tensor) and tensor.dtype not in _DTYPES:
+            return f"the Triton kernels do not take {tensor.dtype}"
+    return None

@@ -1,0 +1,83 @@
+"""The inner loop that prefill and decode attention share: a tile of queries against a range of keys."""
+
+import triton
+import triton.language as tl
+
+from modelzoo.platforms.triton.functions import tanh
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+#: The running maximum of a row that has seen no key. It is finite so that differences never give NaN.
+NO_SCORE = tl.constexpr(-1e30)
+
+
+@triton.jit
+def attend_range(
+    q: tl.tensor,
+    total: tl.tensor,
+    peak: tl.tensor,
+    mass: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    key_stride: int,
+    value_stride: int,
+    block_table: tl.tensor,
+    start: int,
+    stop: int,
+    positions: tl.tensor,
+    key_documents: tl.tensor,
+    query_documents: tl.tensor,
+    scale: float,
+    SOFT_CAP: tl.constexpr,
+    WINDOW: tl.constexpr,
+    MASKED: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    KEY_TILE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Fold the keys at positions `start` to `stop` into a running softmax, kept in base 2.
+
+    Per query row, `peak` is the largest score so far, `mass` the sum of weights relative to it, and `total` the
+    weighted sum of values. `keys` and `values` point at one head of slot 0; with no `block_table`, a key's slot is its
+    position. Without `MASKED`, the range must be whole tiles that every query sees.
+    """
+    features = tl.arange(0, q.shape[1])[None, :]
+    for tile_start in range(start, stop, KEY_TILE):
+        key_positions = tile_start + tl.arange(0, KEY_TILE)
+        # Slots outside the range may hold NaN, which a zero weight would not cancel, so they are never read.
+        written = key_positions < stop if MASKED else tl.full([KEY_TILE], True, tl.int1)
+        if block_table is None:
+            slots = key_positions.to(tl.int64)
+        else:
+            blocks = tl.load(block_table + key_positions // BLOCK_SIZE, written, other=0)
+            slots = blocks.to(tl.int64) * BLOCK_SIZE + key_positions % BLOCK_SIZE
+        readable = written[:, None] & (features < HEAD_DIM)
+        k = tl.load(keys + slots[:, None] * key_stride + features, readable, other=0.0)
+        v = tl.load(values + slots[:, None] * value_stride + features, readable, other=0.0)
+
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if SOFT_CAP is None:
+            scores *= scale * LOG2_E
+        else:
+            scores = tanh(scores * (scale / SOFT_CAP)) * (SOFT_CAP * LOG2_E)
+        if MASKED:
+            distance = positions[:, None] - key_positions[None, :]
+            visible = written[None, :] & (distance >= 0)
+            if WINDOW is not None:
+                visible &= distance < WINDOW
+            if key_documents is not None:
+                visible &= query_documents[:, None] == tl.load(key_documents + key_positions, written)[None, :]
+            scores = tl.where(visible, scores, float("-inf"))
+
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_peak[:, None])
+        decay = tl.exp2(peak - new_peak)
+        mass = mass * decay + tl.sum(weights, 1)
+        total = tl.dot(weights.to(v.dtype), v, total * decay[:, None], input_precision="ieee")
+        peak = new_peak
+    return total, peak, mass
+
+
+@triton.jit
+def normalized(total: tl.tensor, mass: tl.tensor) -> tl.tensor:
+    """The attention output; zeros for a row that saw no key."""
+    return total / tl.where(mass == 0, 1.0, mass)[:, None]

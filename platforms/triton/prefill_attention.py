@@ -1,0 +1,169 @@
+"""Causal attention for many queries per sequence, over the paged cache or over dense keys and values."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from modelzoo.platforms.triton.launch import (
+    Target,
+    await_inputs,
+    ceil_div,
+    launch,
+    operator,
+    power_of_two,
+    target_of,
+    unit_stride,
+)
+from modelzoo.platforms.triton.online_softmax import NO_SCORE, attend_range, normalized
+
+
+@triton.jit(do_not_specialize=["first_sequence", "max_new_length", "table_stride"])
+def _prefill_kernel(
+    q: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    out: tl.tensor,
+    block_tables: tl.tensor,
+    starts: tl.tensor,
+    new_lengths: tl.tensor,
+    cached_lengths: tl.tensor,
+    documents: tl.tensor,
+    first_sequence: int,
+    max_new_length: int,
+    table_stride: int,
+    q_token_stride: int,
+    q_head_stride: int,
+    key_stride: int,
+    key_head_stride: int,
+    value_stride: int,
+    value_head_stride: int,
+    scale: float,
+    SOFT_CAP: tl.constexpr,
+    WINDOW: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    DIM_TILE: tl.constexpr,
+    QUERY_TILE: tl.constexpr,
+    KEY_TILE: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    await_inputs(PDL)
+    # Neighbouring programs are heads that share keys, and a sequence's last tiles, its longest, start first.
+    tiles = tl.cdiv(max_new_length, QUERY_TILE)
+    head = (tl.program_id(0) % HEADS).to(tl.int64)
+    first_query = (tiles - 1 - tl.program_id(0) // HEADS % tiles) * QUERY_TILE
+    sequence = (first_sequence + tl.program_id(0) // HEADS // tiles).to(tl.int64)
+    keys += head // GROUP * key_head_stride
+    values += head // GROUP * value_head_stride
+    if block_tables is None:
+        first_row, new_length, cached_length = sequence * max_new_length, max_new_length, 0
+        keys += first_row * key_stride
+        values += first_row * value_stride
+    else:
+        first_row = tl.load(starts + sequence).to(tl.int64)
+        new_length, cached_length = tl.load(new_lengths + sequence), tl.load(cached_lengths + sequence)
+        block_tables += sequence * table_stride
+    if first_query >= new_length:
+        return
+
+    queries = first_query + tl.arange(0, QUERY_TILE)
+    rows = (first_row + queries)[:, None]
+    features = tl.arange(0, DIM_TILE)[None, :]
+    mask = (queries < new_length)[:, None] & (features < HEAD_DIM)
+    query = tl.load(q + rows * q_token_stride + head * q_head_stride + features, mask, other=0.0)
+    positions = cached_length + queries
+    first_position = cached_length + first_query
+    stop = cached_length + tl.minimum(first_query + QUERY_TILE, new_length)
+    start = 0 if WINDOW is None else tl.maximum(first_position - WINDOW + 1, 0)
+
+    total = tl.zeros([QUERY_TILE, DIM_TILE], tl.float32)
+    peak = tl.full([QUERY_TILE], NO_SCORE, tl.float32)
+    mass = tl.zeros([QUERY_TILE], tl.float32)
+    query_documents = None
+    if documents is not None:
+        documents += first_row
+        query_documents = tl.maximum(tl.load(documents + queries, queries < new_length, other=0), 0)
+    else:
+        # Only the window's far edge and the diagonal need masks; every query sees the tiles between them.
+        if WINDOW is not None:
+            edge = tl.minimum(tl.cdiv(tl.maximum(stop - WINDOW, 0), KEY_TILE) * KEY_TILE, stop)
+            total, peak, mass = attend_range(
+                query, total, peak, mass, keys, values, key_stride, value_stride, block_tables, start, edge,
+                positions, None, None, scale, SOFT_CAP, WINDOW, True, BLOCK_SIZE, HEAD_DIM, KEY_TILE,
+            )  # fmt: skip
+            start = edge
+        diagonal = tl.maximum(first_position // KEY_TILE * KEY_TILE, start)
+        total, peak, mass = attend_range(
+            query, total, peak, mass, keys, values, key_stride, value_stride, block_tables, start, diagonal,
+            positions, None, None, scale, SOFT_CAP, WINDOW, False, BLOCK_SIZE, HEAD_DIM, KEY_TILE,
+        )  # fmt: skip
+        start = diagonal
+    total, peak, mass = attend_range(
+        query, total, peak, mass, keys, values, key_stride, value_stride, block_tables, start, stop,
+        positions, documents, query_documents, scale, SOFT_CAP, WINDOW, True, BLOCK_SIZE, HEAD_DIM, KEY_TILE,
+    )  # fmt: skip
+    tl.store(out + (rows * HEADS + head) * HEAD_DIM + features, normalized(total, mass), mask)
+
+
+def _tiling(target: Target, dim_tile: int, dtype: torch.dtype) -> dict[str, int]:
+    """The largest tiles whose queries and pipelined keys and values fit in shared memory."""
+    if dtype == torch.float32:  # Exact products run outside the matrix units, from registers.
+        return {"QUERY_TILE": 32, "KEY_TILE": 32 if dim_tile <= 128 else 16, "num_warps": 8, "num_stages": 1}
+    row_bytes = dim_tile * dtype.itemsize
+    for queries, keys, stages in ((128, 64, 3), (128, 64, 2), (64, 32, 2), (32, 32, 1)):
+        if (queries + 2 * keys * stages) * row_bytes < 0.9 * target.shared_memory:
+            break
+    return {"QUERY_TILE": queries, "KEY_TILE": keys, "num_warps": 8 if queries == 128 else 4, "num_stages": stages}
+
+
+@operator(writes=("out",))
+def prefill_attention(
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    out: Tensor,
+    block_tables: Tensor | None,
+    starts: Tensor | None,
+    new_lengths: Tensor | None,
+    cached_lengths: Tensor | None,
+    documents: Tensor | None,
+    block_size: int,
+    first_sequence: int,
+    num_sequences: int,
+    max_new_length: int,
+    scale: float,
+    soft_cap: float | None,
+    window: int | None,
+) -> None:
+    """Fill the rows of the dense `out` that belong to `num_sequences` sequences from `first_sequence` on.
+
+    `q` is `[tokens, heads, head_dim]`; `keys` and `values` are `[slots, kv_heads, head_dim]`. With no `block_tables`,
+    every sequence has `max_new_length` tokens, and a token's slot is its row.
+    """
+    q, keys, values = unit_stride(q), unit_stride(keys), unit_stride(values)
+    _, heads, head_dim = q.shape
+    dim_tile = max(16, power_of_two(head_dim))
+    tiling = _tiling(target_of(q.device), dim_tile, q.dtype)
+    launch(
+        _prefill_kernel, (num_sequences * ceil_div(max_new_length, tiling["QUERY_TILE"]) * heads,),
+        q, keys, values, out, block_tables, starts, new_lengths, cached_lengths, documents,
+        first_sequence, max_new_length, 0 if block_tables is None else block_tables.stride(0),
+        *q.stride()[:2], *keys.stride()[:2], *values.stride()[:2], scale,
+        SOFT_CAP=soft_cap, WINDOW=window, BLOCK_SIZE=block_size, HEADS=heads, GROUP=heads // keys.shape[1],
+        HEAD_DIM=head_dim, DIM_TILE=dim_tile, **tiling,
+    )  # fmt: skip
+
+
+def dense_attention(
+    q: Tensor, k: Tensor, v: Tensor, documents: Tensor | None, scale: float, soft_cap: float | None, window: int | None
+) -> Tensor:
+    """Causal attention over `[batch, tokens, heads, head_dim]`, within `documents` if given; -1 there hides a key."""
+    out = q.new_empty(q.shape)
+    prefill_attention(
+        q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), out, None, None, None, None,
+        None if documents is None else documents.contiguous(), 1, 0, q.shape[0], q.shape[1], scale, soft_cap, window,
+    )  # fmt: skip
+    return out
