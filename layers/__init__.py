@@ -1,0 +1,41 @@
+"""Layers that run a platform's kernels where they can, and plain PyTorch where they cannot."""
+
+from modelzoo.layers.activation import GeluAndMul, SiluAndMul
+from modelzoo.layers.attention import Attention
+from modelzoo.layers.batch import PaddedBatch, RaggedBatch
+from modelzoo.layers.embedding import Embedding
+from modelzoo.layers.kv_cache import CacheWrite, PagedKVCache
+from modelzoo.layers.linear import Linear, Packing
+from modelzoo.layers.logits import LogitsProcessor
+from modelzoo.layers.norm import Gemma3RMSNorm, GemmaRMSNorm, LayerNorm, RMSNorm
+from modelzoo.layers.op import FallbackError, MultiPlatformOp, kernel
+from modelzoo.layers.rope import RotaryEmbedding, Rotation
+from modelzoo.layers.slot_table import SlotTable
+from modelzoo.layers.swappable import Swappable
+from modelzoo.layers.token_attention import TokenAttention
+
+__all__ = [
+    "Attention",
+    "CacheWrite",
+    "Embedding",
+    "FallbackError",
+    "GeluAndMul",
+    "Gemma3RMSNorm",
+    "GemmaRMSNorm",
+    "LayerNorm",
+    "Linear",
+    "LogitsProcessor",
+    "MultiPlatformOp",
+    "Packing",
+    "PaddedBatch",
+    "PagedKVCache",
+    "RMSNorm",
+    "RaggedBatch",
+    "RotaryEmbedding",
+    "Rotation",
+    "SiluAndMul",
+    "SlotTable",
+    "Swappable",
+    "TokenAttention",
+    "kernel",
+]

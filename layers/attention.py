@@ -1,0 +1,202 @@
+"""Causal attention, over dense keys and values or over a paged cache."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor
+
+from modelzoo.layers.batch import PaddedBatch, RaggedBatch
+from modelzoo.layers.kv_cache import CacheWrite, LayerCache
+from modelzoo.layers.logits import soft_capped
+from modelzoo.layers.op import TritonOp, kernel, needs_gradient, widen
+from modelzoo.platforms.triton import MAX_HEAD_DIM
+
+Batch = RaggedBatch | PaddedBatch | None
+
+
+class Attention(TritonOp):
+    """Causal multi-head, grouped-query or multi-query attention: `attention(q, k, v, batch)`.
+
+    With a `RaggedBatch`, the inputs are `[tokens, heads, head_dim]`. The layer adds the new keys and values to the
+    batch's cache and attends to each sequence's whole context. Otherwise they are `[batch, tokens, heads, head_dim]`
+    and there is no cache. The output has the shape of `q`.
+
+    Args:
+        scale: the factor on scores; `head_dim ** -0.5` by default.
+        sliding_window: how many keys a query sees, itself included.
+        soft_cap: scores become `soft_cap * tanh(scores / soft_cap)`.
+        dropout: applies to the probabilities, in training mode with no cache.
+    """
+
+    slot = "attention"
+
+    def __init__(
+        self,
+        num_heads: int,
+        num_kv_heads: int,
+        head_dim: int,
+        *,
+        scale: float | None = None,
+        sliding_window: int | None = None,
+        soft_cap: float | None = None,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        if num_kv_heads < 1 or num_heads % num_kv_heads:
+            raise ValueError(f"num_heads ({num_heads}) must be a multiple of num_kv_heads ({num_kv_heads}).")
+        for name, value in (("sliding_window", sliding_window), ("soft_cap", soft_cap)):
+            if value is not None and value <= 0:
+                raise ValueError(f"{name} must be positive or None, not {value}.")
+        self.num_heads = num_heads
+        self.num_kv_heads = num_kv_heads
+        self.head_dim = head_dim
+        self.scale = head_dim**-0.5 if scale is None else scale
+        self.sliding_window = sliding_window
+        self.soft_cap = soft_cap
+        self.dropout = dropout
+        self.cache_write = CacheWrite()
+
+    def forward_native(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch = None) -> Tensor:
+        return _attend(_reference_attention, self, q, k, v, batch)
+
+    def decline_cpu(self, *args: Any, **kwargs: Any) -> str | None:
+        return None if self.soft_cap is None else "PyTorch's fused attention has no soft cap"
+
+    @kernel(backward=True)
+    def forward_cpu(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch = None) -> Tensor:
+        return _attend(_fused_attention, self, q, k, v, batch)
+
+    def decline_cuda(
+        self, q: Tensor, k: Tensor, v: Tensor, batch: Batch = None, *args: Any, **kwargs: Any
+    ) -> str | None:
+        if _trains(self, q, k, v, batch):
+            return self.decline_cpu()
+        if self.head_dim > MAX_HEAD_DIM:
+            return f"the Triton kernels take heads of up to {MAX_HEAD_DIM} features"
+        if not q.dtype == k.dtype == v.dtype or (isinstance(batch, RaggedBatch) and batch.cache.dtype != q.dtype):
+            return "the queries, keys, values and cache differ in dtype"
+        return super().decline_cuda(q)
+
+    @kernel(backward=True)
+    def forward_cuda(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch = None) -> Tensor:
+        if _trains(self, q, k, v, batch):
+            return _attend(_fused_attention, self, q, k, v, batch)
+
+        from modelzoo.platforms.triton.decode_attention import decode_attention
+        from modelzoo.platforms.triton.prefill_attention import dense_attention, prefill_attention
+
+        check_inputs(self, q, k, v, batch)
+        options = (self.scale, self.soft_cap, self.sliding_window)
+        if not isinstance(batch, RaggedBatch):
+            return dense_attention(q, k, v, None if batch is None else batch.documents, *options)
+        cache = update_cache(self, k, v, batch)
+        out = q.new_empty(q.shape)
+        tensors = (q, cache.keys, cache.values, out, batch.block_tables[cache.group])
+        decodes = len(q) if batch.is_decode else batch.num_decodes
+        decode_attention(*tensors, batch.token_to_sequence, batch.positions, batch.cache.block_size, decodes, *options)
+        if not batch.is_decode:
+            prefill_attention(
+                *tensors, batch.starts, batch.new_lengths, batch.cached_lengths, None, batch.cache.block_size,
+                decodes, batch.num_sequences - decodes, batch.max_new_length, *options,
+            )  # fmt: skip
+            if batch.num_tokens < len(q):
+                out[batch.num_tokens :] = 0
+        return out
+
+    def extra_repr(self) -> str:
+        options = {"sliding_window": self.sliding_window, "soft_cap": self.soft_cap, "dropout": self.dropout}
+        chosen = "".join(f", {name}={value}" for name, value in options.items() if value)
+        return f"{self.num_heads}, {self.num_kv_heads}, {self.head_dim}{chosen}"
+
+
+def check_inputs(layer: Attention, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> None:
+    if isinstance(batch, RaggedBatch):
+        if not batch.finalized:
+            raise ValueError("Call batch.finalize() before using the batch.")
+        tokens = batch.token_ids.shape
+    elif batch is not None:
+        tokens = batch.documents.shape
+    elif q.ndim == 4:
+        tokens = q.shape[:2]
+    else:
+        raise ValueError(f"With no RaggedBatch, q must be [batch, tokens, heads, head_dim], not {tuple(q.shape)}.")
+    for name, tensor, heads in (("q", q, layer.num_heads), ("k", k, layer.num_kv_heads), ("v", v, layer.num_kv_heads)):
+        if tensor.shape != (*tokens, heads, layer.head_dim):
+            raise ValueError(f"{name} must have shape {(*tokens, heads, layer.head_dim)}, not {tuple(tensor.shape)}.")
+
+
+def update_cache(layer: Attention, k: Tensor, v: Tensor, batch: RaggedBatch) -> LayerCache:
+    """Add the step's keys and values to the layer's cache, and return that cache."""
+    cache = batch.cache.visit(layer)
+    layer.cache_write(k, v, cache, batch)
+    return cache
+
+
+def visibility(queries: int, keys: int, window: int | None, documents: Tensor | None, device: torch.device) -> Tensor:
+    """Which keys each query sees, `[batch or 1, queries, keys]`. The queries are the last of the keys."""
+    distance = torch.arange(keys - queries, keys, device=device)[:, None] - torch.arange(keys, device=device)
+    visible = distance >= 0 if window is None else (distance >= 0) & (distance < window)
+    if documents is None:
+        return visible[None]
+    return visible & (documents.clamp(min=0)[:, :, None] == documents[:, None, :])
+
+
+def _trains(layer: Attention, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> bool:
+    drops_out = layer.training and layer.dropout > 0 and not isinstance(batch, RaggedBatch)
+    return drops_out or needs_gradient(layer, q, k, v)
+
+
+def _attend(dense: Callable[..., Tensor], layer: Attention, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
+    """Apply `dense` to the whole padded batch, or to each sequence of a ragged one with its cached context."""
+    check_inputs(layer, q, k, v, batch)
+    if not isinstance(batch, RaggedBatch):
+        return dense(
+            layer, q, k, v, None if batch is None else batch.documents, layer.dropout if layer.training else 0.0
+        )
+    cache = update_cache(layer, k, v, batch)
+    out = q.new_zeros(q.shape)
+    for sequence, slots in zip(batch.sequences, batch.context_slots(cache.group), strict=True):
+        if layer.sliding_window is not None:
+            slots = slots[max(0, sequence.cached_length + 1 - layer.sliding_window) :]
+        keys, values = (stored.index_select(0, slots).to(q.dtype)[None] for stored in (cache.keys, cache.values))
+        out[sequence.rows] = dense(layer, q[None, sequence.rows], keys, values, None, 0.0)[0]
+    return out
+
+
+def _reference_attention(
+    layer: Attention, q: Tensor, k: Tensor, v: Tensor, documents: Tensor | None, dropout: float
+) -> Tensor:
+    hidden = ~visibility(q.shape[1], k.shape[1], layer.sliding_window, documents, q.device)[:, None, None]
+    grouped = rearrange(widen(q), "b q (kv g) d -> b q kv g d", kv=layer.num_kv_heads)
+    scores = soft_capped(torch.einsum("bqhgd,bkhd->bhgqk", grouped, widen(k)) * layer.scale, layer.soft_cap)
+    # A row of left padding sees no key at all: the finite fill keeps NaN out, and the second fill zeroes the row.
+    probabilities = scores.masked_fill(hidden, torch.finfo(scores.dtype).min).softmax(-1).masked_fill(hidden, 0)
+    out = torch.einsum("bhgqk,bkhd->bqhgd", F.dropout(probabilities, dropout), widen(v))
+    return out.flatten(2, 3).to(q.dtype)
+
+
+def _fused_attention(
+    layer: Attention, q: Tensor, k: Tensor, v: Tensor, documents: Tensor | None, dropout: float
+) -> Tensor:
+    queries, keys, window = q.shape[1], k.shape[1], layer.sliding_window
+    unmasked = documents is None and queries in (1, keys) and (window is None or keys <= window)
+    visible = None if unmasked else visibility(queries, keys, window, documents, q.device)[:, None]
+    blind = None
+    if visible is not None and documents is not None:
+        # Some back ends give NaN for a row that sees no key, so let it see them all and zero it afterwards.
+        blind = ~visible.any(-1, keepdim=True)
+        visible = visible | blind
+    out = F.scaled_dot_product_attention(
+        q.transpose(1, 2),
+        k.transpose(1, 2).to(q.dtype),
+        v.transpose(1, 2).to(q.dtype),
+        attn_mask=visible,
+        dropout_p=dropout,
+        is_causal=bool(unmasked and queries > 1),
+        scale=layer.scale,
+        enable_gqa=layer.num_heads != layer.num_kv_heads,
+    )
+    return (out if blind is None else out.masked_fill(blind, 0)).transpose(1, 2)

@@ -1,0 +1,86 @@
+"""From hidden states to logits, and to the log-probabilities of given tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from modelzoo.layers.batch import RaggedBatch
+from modelzoo.layers.op import MultiPlatformOp, widen
+
+Head = Callable[[Tensor], Tensor]
+
+#: Scoring holds this many logits at a time: 256 MiB in fp32.
+_LOGITS_PER_SLICE = 1 << 26
+
+
+class TokenLogprobs(NamedTuple):
+    logprobs: Tensor
+    #: Whether the token was the likeliest one.
+    is_greedy: Tensor
+
+
+class PromptScores(NamedTuple):
+    #: For each prompt, the log-probability of every token but the first.
+    logprobs: list[Tensor]
+    #: Their mean per prompt; 0 for a prompt of one token.
+    means: Tensor
+
+
+class LogitsProcessor(MultiPlatformOp):
+    """Projects hidden states through the model's head: `processor(hidden, head, batch)`.
+
+    With a `RaggedBatch`, only each sequence's last token is projected. The head may have more rows than `vocab_size`,
+    and with a `group` each rank's head holds one equal shard of them.
+    """
+
+    def __init__(
+        self, vocab_size: int, *, soft_cap: float | None = None, group: dist.ProcessGroup | None = None
+    ) -> None:
+        super().__init__()
+        self.vocab_size = vocab_size
+        self.soft_cap = soft_cap
+        self.group = group
+
+    def forward_native(self, hidden: Tensor, head: Head, batch: RaggedBatch | None = None) -> Tensor:
+        if batch is not None and not batch.is_decode and not batch.all_logits:
+            hidden = hidden[(batch.starts + batch.new_lengths - 1)[: batch.num_sequences]]
+        logits = head(hidden)
+        if self.group is not None and self.group.size() > 1:
+            shards = [logits.new_empty(logits.shape) for _ in range(self.group.size())]
+            dist.all_gather(shards, logits.detach().contiguous(), group=self.group)
+            shards[self.group.rank()] = logits  # Keeps this rank's shard in the autograd graph.
+            logits = torch.cat(shards, -1)
+        if logits.shape[-1] > self.vocab_size:
+            logits = logits[..., : self.vocab_size]
+        return soft_capped(logits, self.soft_cap)
+
+    def token_logprobs(self, hidden: Tensor, head: Head, targets: Tensor) -> TokenLogprobs:
+        """The log-probability that each row of `hidden` gives its target, a slice of rows at a time."""
+        rows = max(1, _LOGITS_PER_SLICE // self.vocab_size)
+        slices = [logprobs_of(self(h, head), t) for h, t in zip(hidden.split(rows), targets.split(rows), strict=True)]
+        return TokenLogprobs(*map(torch.cat, zip(*slices, strict=True)))
+
+    def score_prompts(self, hidden: Tensor, head: Head, batch: RaggedBatch) -> PromptScores:
+        """Score the whole prompts that `batch` holds."""
+        if any(sequence.cached_length for sequence in batch.sequences):
+            raise ValueError("score_prompts needs whole prompts; use token_logprobs for those with a cached prefix.")
+        logprobs = self.token_logprobs(hidden, head, batch.token_ids.roll(-1)).logprobs
+        per_prompt = [logprobs[sequence.rows][:-1] for sequence in batch.sequences]
+        means = [values.sum() / max(len(values), 1) for values in per_prompt]
+        return PromptScores(per_prompt, torch.stack(means) if means else logprobs[:0])
+
+
+def logprobs_of(logits: Tensor, targets: Tensor) -> TokenLogprobs:
+    """The exact log-softmax, in fp32, of `logits` `[rows, vocabulary]` at one target per row."""
+    targets = targets.long()
+    logprobs = widen(logits).log_softmax(-1).gather(-1, targets[:, None])[:, 0]
+    return TokenLogprobs(logprobs, logits.argmax(-1) == targets)
+
+
+def soft_capped(x: Tensor, cap: float | None) -> Tensor:
+    return x if cap is None else (cap * torch.tanh(widen(x) / cap)).to(x.dtype)

@@ -1,0 +1,272 @@
+"""RMS norms, with and without a fused residual sum, and LayerNorm."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from modelzoo.layers.op import TritonOp, into, kernel, widen
+
+#: The normed tensor, or with a residual `(normed, sum)`.
+Normed = Tensor | tuple[Tensor, Tensor]
+
+
+class _Norm(TritonOp):
+    slot = "norm"
+
+
+class _ResidualNorm(_Norm):
+    group: dist.ProcessGroup | None
+
+    def forward_with_allreduce_fusion(
+        self, x: Tensor, residual: Tensor | None = None, post_residual_addition: Tensor | None = None
+    ) -> Normed:
+        """Sum `x` over the layer's `group`, once, and then act as `forward` does."""
+        if self.group is not None and self.group.size() > 1:
+            # The copy is dense, as gloo needs, and passes each rank's share the gradient of the whole sum.
+            x = x.clone(memory_format=torch.contiguous_format)
+            dist.all_reduce(x.detach(), group=self.group)
+        return self(x, residual, post_residual_addition)
+
+
+class RMSNorm(_ResidualNorm):
+    """Root-mean-square norm, computed in fp32.
+
+    With a residual it normalises `(x + residual) + post_residual_addition` and returns `(normed, sum)`.
+
+    Args:
+        var_hidden_size: take the variance over only so many leading features.
+        cast_x_before_out_mul: round to the output dtype before the weight is applied, as Llama does.
+        fp32_residual: return the sum in fp32.
+        override_orig_dtype: the dtype of the output and the sum, instead of the input's.
+        group: the ranks that `forward_with_allreduce_fusion` sums over.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        eps: float = 1e-6,
+        var_hidden_size: int | None = None,
+        cast_x_before_out_mul: bool = False,
+        fp32_residual: bool = False,
+        has_weight: bool = True,
+        weight_dtype: torch.dtype | None = None,
+        override_orig_dtype: torch.dtype | None = None,
+        *,
+        group: dist.ProcessGroup | None = None,
+    ) -> None:
+        super().__init__()
+        if var_hidden_size is not None and not 0 < var_hidden_size <= hidden_size:
+            raise ValueError(f"var_hidden_size must be from 1 to hidden_size ({hidden_size}), not {var_hidden_size}.")
+        self.hidden_size = hidden_size
+        self.variance_epsilon = eps
+        self.variance_size_override = None if var_hidden_size == hidden_size else var_hidden_size
+        self.cast_x_before_out_mul = cast_x_before_out_mul
+        self.fp32_residual = fp32_residual
+        self.override_orig_dtype = override_orig_dtype
+        self.group = group
+        self.weight = nn.Parameter(torch.ones(hidden_size, dtype=weight_dtype)) if has_weight else None
+
+    def reset_parameters(self) -> None:
+        if self.weight is not None:
+            nn.init.ones_(self.weight)
+
+    def forward_native(
+        self,
+        x: Tensor,
+        residual: Tensor | None = None,
+        post_residual_addition: Tensor | None = None,
+        *,
+        out: Tensor | None = None,
+    ) -> Normed:
+        _check_shapes(self.hidden_size, x, residual, post_residual_addition)
+        dtype = self.override_orig_dtype or x.dtype
+        total = _wide_sum(x, residual, post_residual_addition)
+        normed = _unit_rms(total, self.variance_epsilon, self.variance_size_override)
+        if self.cast_x_before_out_mul:
+            normed = normed.to(dtype)
+        if self.weight is not None:
+            normed = normed * self.weight
+        normed = into(out, normed.to(dtype))
+        return normed if residual is None else (normed, total if self.fp32_residual else total.to(dtype))
+
+    @kernel(out=True)
+    def forward_cuda(
+        self,
+        x: Tensor,
+        residual: Tensor | None = None,
+        post_residual_addition: Tensor | None = None,
+        *,
+        out: Tensor | None = None,
+    ) -> Normed:
+        _check_shapes(self.hidden_size, x, residual, post_residual_addition)
+        return _triton_norm(
+            x,
+            self.weight,
+            self.variance_epsilon,
+            out,
+            residual=residual,
+            addition=post_residual_addition,
+            variance_width=self.variance_size_override,
+            round_first=self.cast_x_before_out_mul,
+            out_dtype=self.override_orig_dtype,
+            sum_dtype=torch.float32 if self.fp32_residual else None,
+        )
+
+    def extra_repr(self) -> str:
+        return f"{self.hidden_size}, eps={self.variance_epsilon}"
+
+
+class GemmaRMSNorm(_ResidualNorm):
+    """Gemma's RMS norm: it scales by `1 + weight` in fp32 and rounds last. Takes `RMSNorm`'s residual arguments."""
+
+    def __init__(self, hidden_size: int, eps: float = 1e-6, *, group: dist.ProcessGroup | None = None) -> None:
+        super().__init__()
+        self.hidden_size = hidden_size
+        self.variance_epsilon = eps
+        self.group = group
+        self.weight = nn.Parameter(torch.zeros(hidden_size))
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.weight)
+
+    def forward_native(
+        self,
+        x: Tensor,
+        residual: Tensor | None = None,
+        post_residual_addition: Tensor | None = None,
+        *,
+        out: Tensor | None = None,
+    ) -> Normed:
+        _check_shapes(self.hidden_size, x, residual, post_residual_addition)
+        total = _wide_sum(x, residual, post_residual_addition)
+        normed = into(out, (_unit_rms(total, self.variance_epsilon) * (1 + widen(self.weight))).to(x.dtype))
+        return normed if residual is None else (normed, total.to(x.dtype))
+
+    @kernel(out=True)
+    def forward_cuda(
+        self,
+        x: Tensor,
+        residual: Tensor | None = None,
+        post_residual_addition: Tensor | None = None,
+        *,
+        out: Tensor | None = None,
+    ) -> Normed:
+        _check_shapes(self.hidden_size, x, residual, post_residual_addition)
+        return _triton_norm(
+            x,
+            self.weight,
+            self.variance_epsilon,
+            out,
+            residual=residual,
+            addition=post_residual_addition,
+            weight_offset=1.0,
+        )
+
+    def extra_repr(self) -> str:
+        return f"{self.hidden_size}, eps={self.variance_epsilon}"
+
+
+class Gemma3RMSNorm(_Norm):
+    """`GemmaRMSNorm`'s arithmetic with no residual. It also serves per-head query and key norms, on strided views."""
+
+    def __init__(self, dim: int, eps: float = 1e-6) -> None:
+        super().__init__()
+        self.dim = dim
+        self.eps = eps
+        self.weight = nn.Parameter(torch.zeros(dim))
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.weight)
+
+    def forward_native(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
+        _check_shapes(self.dim, x)
+        return into(out, (_unit_rms(widen(x), self.eps) * (1 + widen(self.weight))).to(x.dtype))
+
+    @kernel(out=True)
+    def forward_cuda(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
+        _check_shapes(self.dim, x)
+        return _triton_norm(x, self.weight, self.eps, out, weight_offset=1.0)
+
+    def extra_repr(self) -> str:
+        return f"{self.dim}, eps={self.eps}"
+
+
+class LayerNorm(_Norm):
+    """Layer norm that computes in `dtype` and returns the input's dtype."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        eps: float = 1e-6,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        super().__init__()
+        self.hidden_size = hidden_size
+        self.variance_epsilon = eps
+        self.dtype = dtype
+        self.weight = nn.Parameter(torch.ones(hidden_size)) if elementwise_affine else None
+        self.bias = nn.Parameter(torch.zeros(hidden_size)) if elementwise_affine and bias else None
+
+    def reset_parameters(self) -> None:
+        if self.weight is not None:
+            nn.init.ones_(self.weight)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def forward_native(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
+        _check_shapes(self.hidden_size, x)
+        weight, bias = (None if tensor is None else tensor.to(self.dtype) for tensor in (self.weight, self.bias))
+        normed = F.layer_norm(x.to(self.dtype), (self.hidden_size,), weight, bias, self.variance_epsilon)
+        return into(out, normed.to(x.dtype))
+
+    def decline_cuda(self, *args: Any, **kwargs: Any) -> str | None:
+        if self.dtype != torch.float32:
+            return f"the Triton kernel computes in float32, not {self.dtype}"
+        return super().decline_cuda(*args, **kwargs)
+
+    @kernel(out=True)
+    def forward_cuda(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
+        _check_shapes(self.hidden_size, x)
+        return _triton_norm(x, self.weight, self.variance_epsilon, out, bias=self.bias, center=True)
+
+    def extra_repr(self) -> str:
+        return f"{self.hidden_size}, eps={self.variance_epsilon}"
+
+
+# Functions, not methods: the kernels would ignore an override of a helper method.
+def _check_shapes(width: int, x: Tensor, residual: Tensor | None = None, addition: Tensor | None = None) -> None:
+    if x.ndim == 0 or x.shape[-1] != width:
+        raise ValueError(f"The norm has width {width}, but its input has shape {tuple(x.shape)}.")
+    if addition is not None and residual is None:
+        raise ValueError("post_residual_addition needs a residual.")
+    for name, term in (("residual", residual), ("post_residual_addition", addition)):
+        if term is not None and term.shape != x.shape:
+            raise ValueError(f"{name} has shape {tuple(term.shape)}, but the input has shape {tuple(x.shape)}.")
+
+
+def _wide_sum(x: Tensor, residual: Tensor | None, addition: Tensor | None) -> Tensor:
+    total = widen(x)
+    if residual is not None:
+        total = total + residual
+    if addition is not None:
+        total = total + addition
+    return total
+
+
+def _unit_rms(x: Tensor, eps: float, variance_width: int | None = None) -> Tensor:
+    measured = x if variance_width is None else x[..., :variance_width]
+    return x * torch.rsqrt(measured.square().mean(-1, keepdim=True) + eps)
+
+
+def _triton_norm(x: Tensor, weight: Tensor | None, eps: float, out: Tensor | None, **options: Any) -> Any:
+    from modelzoo.platforms.triton.norm import normalize
+
+    normed, total = normalize(x, weight, eps, out=out, **options)
+    return into(out, normed if total is None else (normed, total))

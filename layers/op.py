@@ -1,0 +1,158 @@
+"""`MultiPlatformOp`: a layer that chooses between a platform's method and `forward_native`."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves
+
+from modelzoo.layers.swappable import Swappable
+from modelzoo.platforms import current_platform, platform_for
+from modelzoo.platforms.selection import available_platforms, known_platforms, switches
+from modelzoo.platforms.triton import why_unusable
+
+NATIVE = "forward_native"
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+class FallbackError(RuntimeError):
+    """In strict mode: a layer has a kernel for this platform and could not run it."""
+
+
+def kernel(*, backward: bool = False, out: bool = False) -> Callable[[Method], Method]:
+    """Declare what a platform method can do. An override does not inherit the declaration.
+
+    With `backward`, it also runs when a gradient is needed. With `out`, it is handed the caller's `out=`.
+    """
+
+    def declare(method: Method) -> Method:
+        vars(method).update(has_backward=backward, takes_out=out)
+        return method
+
+    return declare
+
+
+class MultiPlatformOp(Swappable):
+    """A layer with one method per platform. `forward_native`, in plain PyTorch, is the specification.
+
+    Define `forward_cuda`, `forward_hip`, `forward_npu`, `forward_xpu` or `forward_cpu` to run something faster there.
+    A matching `decline_cuda` (and so on) takes the same arguments and returns the reason why this call must run
+    native, or None.
+    """
+
+    _methods: dict[tuple[str, ...], str]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._pick_methods()
+
+    def forward_native(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} must define forward_native.")
+
+    def forward(self, *args: Any, out: Tensor | None = None, **kwargs: Any) -> Any:
+        name, fallback = self.choose(*args, **kwargs)
+        if fallback is not None and switches.strict:
+            raise FallbackError(f"{type(self).__name__} fell back to {NATIVE}: {fallback}.")
+        method = getattr(self, name)
+        if out is None:
+            return method(*args, **kwargs)
+        # A kernel writes behind autograd's back, which is only safe when nothing is being recorded.
+        if getattr(method, "takes_out", False) and not (out.requires_grad and torch.is_grad_enabled()):
+            return method(*args, out=out, **kwargs)
+        return into(out, method(*args, **kwargs))
+
+    def choose(self, *args: Any, **kwargs: Any) -> tuple[str, str | None]:
+        """The name of the method that this call runs and, if that is a fallback from a kernel, the reason."""
+        if switches.native:
+            return NATIVE, None
+        device = args[0].device if args and isinstance(args[0], Tensor) else _first_device(args, kwargs)
+        name = self.method_for(device)
+        if name == NATIVE:
+            return NATIVE, None
+        if needs_gradient(self, args, kwargs) and not getattr(getattr(self, name), "has_backward", False):
+            return NATIVE, f"a gradient is needed and {name} declares no backward"
+        decline = getattr(self, name.replace("forward_", "decline_", 1), None)
+        reason = None if decline is None else decline(*args, **kwargs)
+        return (name, None) if reason is None else (NATIVE, reason)
+
+    def method_for(self, device: torch.device) -> str:
+        """The name of the method picked for tensors on `device`, before any look at a call's arguments."""
+        candidates = platform_for(device).methods
+        return self._methods.get(candidates) or self._pick(candidates)
+
+    def _pick(self, candidates: tuple[str, ...]) -> str:
+        # The most derived definition wins, so an inherited kernel never stands in for a subclass's arithmetic.
+        for namespace in (vars(self), *map(vars, type(self).__mro__)):
+            for name in (*candidates, NATIVE):
+                if name in namespace:
+                    return name
+        return NATIVE
+
+    def _pick_methods(self) -> None:
+        available_platforms()  # Detect now: torch.compile cannot trace the detection.
+        kinds = [(), *(platform.methods for platform in known_platforms().values())]
+        self._methods = {candidates: self._pick(candidates) for candidates in kinds}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "__class__" or name.startswith("forward_"):
+            self._pick_methods()
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        if name.startswith("forward_"):
+            self._pick_methods()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._pick_methods()  # The class may have changed since the pickle was made.
+
+
+class TritonOp(MultiPlatformOp):
+    """A layer whose `forward_cuda` runs the library's Triton kernels."""
+
+    def decline_cuda(self, *args: Any, **kwargs: Any) -> str | None:
+        return why_unusable(*args, *kwargs.values())
+
+
+def needs_gradient(layer: nn.Module, *inputs: Any) -> bool:
+    """Whether autograd or a `torch.func` transform is following any of `inputs` or the layer's own tensors."""
+    if forward_ad._current_level >= 0:
+        return True
+    if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
+        return True
+    if not torch.is_grad_enabled():
+        return False
+    if any(parameter.requires_grad for parameter in layer.parameters()):
+        return True
+    # Plain attributes count too: pruning and hypernetworks put computed tensors there.
+    candidates = (*tree_leaves(inputs), *layer.buffers(), *vars(layer).values())
+    return any(isinstance(value, Tensor) and value.requires_grad for value in candidates)
+
+
+def into(out: Tensor | None, result: Any) -> Any:
+    """Deliver `result`, or the first of several results, in `out` if the caller passed one."""
+    if out is None:
+        return result
+    if isinstance(result, tuple):
+        return (into(out, result[0]), *result[1:])
+    if result is out:
+        return out
+    if out.shape != result.shape:
+        raise ValueError(f"out has shape {tuple(out.shape)}, but the result has shape {tuple(result.shape)}.")
+    return out.copy_(result)
+
+
+def widen(x: Tensor) -> Tensor:
+    """`x` in fp32, or in fp64 if it already is. It may be `x` itself, so never change it in place."""
+    return x if x.dtype == torch.float64 else x.float()
+
+
+def _first_device(*inputs: Any) -> torch.device:
+    for value in tree_leaves(inputs):
+        if isinstance(value, Tensor):
+            return value.device
+    return torch.device(current_platform().device_type)

@@ -1,0 +1,87 @@
+"""Compiles every kernel for a GPU that need not be present, and prints what each needs as JSON.
+
+It runs as its own process, because kernels defined under Triton's interpreter cannot be compiled.
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from modelzoo.layers import (
+    Attention,
+    GeluAndMul,
+    LayerNorm,
+    PaddedBatch,
+    PagedKVCache,
+    RaggedBatch,
+    RMSNorm,
+    RotaryEmbedding,
+    SiluAndMul,
+    TokenAttention,
+)
+from modelzoo.platforms import strict, use_platform
+from modelzoo.platforms.triton import launch
+from tests.support import InterpreterPlatform
+
+TARGETS = {
+    "sm_90": (GPUTarget("cuda", 90, 32), launch.Target(132, 232448, dependent_launch=True)),
+    "sm_86": (GPUTarget("cuda", 86, 32), launch.Target(82, 101376)),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), launch.Target(304)),
+}
+
+
+def attend(layer, dtype):
+    cache = PagedKVCache([layer], 4, device="cpu", dtype=dtype)
+    batch = RaggedBatch(cache, 8, 2, 32)
+    batch.insert_sequence([0], [[0]])
+    batch.insert_sequence([0, 0], [[1]])
+    batch.finalize()
+    q, k = (torch.zeros(3, heads, layer.head_dim, dtype=dtype) for heads in (layer.num_heads, layer.num_kv_heads))
+    layer(q, k, k, batch)
+    return q[None], k[None], k[None]
+
+
+def run_every_kernel():
+    x = torch.zeros(3, 4096, dtype=torch.bfloat16)
+    RMSNorm(4096, cast_x_before_out_mul=True)(x, x, x)
+    LayerNorm(20000)(torch.zeros(2, 20000))
+    for activation in (SiluAndMul(), GeluAndMul(), GeluAndMul("tanh")):
+        activation(x)
+    for rope in (RotaryEmbedding(128), RotaryEmbedding(128, rotary_dim=48, interleaved=True)):
+        rope(x.view(3, 32, 128), x.view(3, 32, 128), *rope.cos_sin(torch.arange(3)))
+    attend(TokenAttention(8, 2, 128), torch.float16)
+    attend(Attention(32, 8, 128), torch.bfloat16)
+    attend(Attention(2, 2, 256), torch.float32)
+    attend(Attention(8, 4, 256, sliding_window=4096, soft_cap=50.0), torch.bfloat16)
+    layer = Attention(9, 3, 64)
+    layer(*attend(layer, torch.bfloat16), PaddedBatch(torch.zeros(1, 3, dtype=torch.int32)))
+
+
+def main(name):
+    gpu, target = TARGETS[name]
+    driver = SimpleNamespace(
+        get_current_target=lambda: gpu, get_current_device=lambda: 0, get_current_stream=lambda _: 0
+    )
+    triton.runtime.driver.set_active(driver)
+    launch.Target = lambda: target
+    needs = []
+
+    def compile_only(kernel, grid):
+        def call(*args, **kwargs):
+            built = kernel.warmup(*args, grid=grid, **kwargs).metadata
+            needs.append({"kernel": built.name, "shared": built.shared, "threads": built.num_warps * gpu.warp_size})
+
+        return call
+
+    triton.JITFunction.__getitem__ = compile_only
+    with use_platform(InterpreterPlatform()), strict(), torch.no_grad():
+        run_every_kernel()
+    print(json.dumps({"shared_limit": target.shared_memory, "kernels": needs}))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,113 @@
+"""What the tests share: the device, tiny checkpoints, and transformers as the reference."""
+
+import torch
+import transformers
+
+from modelzoo.layers import PagedKVCache, RaggedBatch
+from modelzoo.platforms import use_platform
+from modelzoo.platforms.builtin import CpuPlatform
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+# The interpreter truncates to bf16 where hardware rounds.
+DTYPES = [torch.float32, torch.float16, *([torch.bfloat16] if ON_GPU else [])]
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+TINY = {
+    "model_type": "llama",
+    "vocab_size": 101,
+    "hidden_size": 48,
+    "intermediate_size": 72,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 256,
+    "eos_token_id": None,
+}
+
+
+class InterpreterPlatform(CpuPlatform):
+    name = "interpreter"
+    methods = ("forward_cuda",)
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(*shape, device=DEVICE).to(dtype)
+
+
+def noisy(module, std=0.2):
+    """Fresh norm weights are all equal and fresh matrices tiny, which hides mistakes."""
+    with torch.no_grad():
+        for parameter in module.parameters():
+            parameter.add_(torch.randn_like(parameter) * std)
+    return module
+
+
+def assert_close(actual, expected, dtype=None):
+    tolerance = TOLERANCE[dtype or (actual[0] if isinstance(actual, tuple) else actual).dtype]
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
+
+
+def native(layer, *args, **kwargs):
+    with use_platform("native"):
+        return layer(*args, **kwargs)
+
+
+def save_tiny_llama(folder, save_options=None, **fields):
+    torch.manual_seed(0)
+    model = noisy(transformers.LlamaForCausalLM(transformers.LlamaConfig(**{**TINY, **fields})))
+    model.save_pretrained(folder, **(save_options or {}))
+    return folder
+
+
+def reference(source, dtype=torch.float32, device=DEVICE):
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype, attn_implementation="eager")
+    return model.to(device).eval()
+
+
+def random_prompts(*lengths, vocab_size=TINY["vocab_size"]):
+    return [torch.randint(vocab_size, (length,)).tolist() for length in lengths]
+
+
+def ids_tensor(*prompts):
+    return torch.tensor(prompts, device=DEVICE)
+
+
+@torch.no_grad()
+def greedy_without_cache(model, prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(int(model(ids_tensor(tokens)).logits[0, -1].argmax()))
+    return tokens[len(prompt) :]
+
+
+@torch.no_grad()
+def token_logprobs(model, tokens):
+    """Of every token but the first, from one pass with no cache."""
+    ids = ids_tensor(tokens)
+    return model(ids).logits[0, :-1].float().log_softmax(-1).gather(-1, ids[0, 1:, None])[:, 0].tolist()
+
+
+def paged_batch(layer, spans, dtype, block_size=16, pad_to=None):
+    """A batch of (cached, new) lengths over shuffled blocks. Cached slots are random, and all the others are NaN."""
+    counts = [-(-(cached + new) // block_size) for cached, new in spans]
+    cache = PagedKVCache([layer], sum(counts) + 2, block_size, device=DEVICE, dtype=dtype)
+    tables = [table.tolist() for table in torch.randperm(cache.num_blocks)[: sum(counts)].split(counts)]
+    longest = max((cached + new for cached, new in spans), default=1)
+    batch = RaggedBatch(cache, pad_to or sum(new for _, new in spans), len(spans) + 3, longest)
+    for (cached, new), table in zip(spans, tables, strict=True):
+        batch.insert_sequence([0] * new, [table], cached_length=cached)
+    batch.finalize(pad_to)
+    for stored in (cache[layer].keys, cache[layer].values):
+        stored.fill_(torch.nan)
+        for (cached, _), slots in zip(spans, batch.context_slots(0), strict=True):
+            stored[slots[:cached]] = randn(cached, *stored.shape[1:], dtype=dtype)
+    return batch
+
+
+def packed_qkv(layer, *tokens, dtype=torch.float32):
+    """Strided views of one projection, as a model passes them."""
+    heads = [layer.num_heads, layer.num_kv_heads, layer.num_kv_heads]
+    return randn(*tokens, sum(heads), layer.head_dim, dtype=dtype).split(heads, dim=-2)
