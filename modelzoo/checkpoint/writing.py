@@ -1,0 +1,60 @@
+"""Writing a standard Hugging Face folder without endangering the checkpoint that is already there."""
+
+import json
+import re
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import split_state_dict_into_shards_factory
+from safetensors.torch import save_file
+from torch import Tensor
+
+from modelzoo.checkpoint.source import CONFIG, WEIGHTS_INDEX
+
+_WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+
+
+def write_checkpoint(
+    folder: Path, tensors: Mapping[str, Tensor], documents: Mapping[str, Mapping[str, Any]], max_shard_size: int | str
+) -> None:
+    """Write `tensors` and the JSON `documents`, by file name. Files in `folder` that are not a model's stay."""
+    folder.mkdir(parents=True, exist_ok=True)
+    split = split_state_dict_into_shards_factory(
+        dict(tensors),
+        get_storage_size=lambda tensor: tensor.nbytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=max_shard_size,
+    )
+    if split.is_sharded:
+        documents = {**documents, WEIGHTS_INDEX: {"metadata": split.metadata, "weight_map": split.tensor_to_filename}}
+    with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as scratch:
+        staged = Path(scratch)
+        for name, document in documents.items():
+            (staged / name).write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+        for name, members in split.filename_to_tensors.items():
+            save_file({key: tensors[key].cpu().contiguous() for key in members}, staged / name, {"format": "pt"})
+            shutil.copymode(staged / CONFIG, staged / name)  # safetensors ignores the umask.
+        _swap_in(staged, folder)
+
+
+def _swap_in(staged: Path, folder: Path) -> None:
+    """Replace the old files with the staged ones by renaming, and undo it all if that is interrupted."""
+    new = list(staged.iterdir())
+    old = [file for file in folder.iterdir() if _WEIGHT_FILE.fullmatch(file.name) or (staged / file.name).exists()]
+    previous = Path(tempfile.mkdtemp(prefix=".previous-", dir=folder))
+    # The config leaves first and arrives last: even a killed process cannot leave a mixture that loads.
+    moves = [(file, previous / file.name) for file in sorted(old, key=lambda file: file.name != CONFIG)]
+    moves += [(file, folder / file.name) for file in sorted(new, key=lambda file: file.name == CONFIG)]
+    try:
+        for source, destination in moves:
+            source.rename(destination)
+    except BaseException:
+        for source, destination in reversed(moves):
+            if not source.exists() and not source.is_symlink():
+                destination.rename(source)
+        previous.rmdir()
+        raise
+    shutil.rmtree(previous)

@@ -1,0 +1,91 @@
+"""`parts=`: replacing a built model's modules by slot or by name."""
+
+from collections.abc import Callable, Mapping
+from fnmatch import fnmatchcase
+from pkgutil import resolve_name
+
+from torch import nn
+
+from modelzoo.layers import MultiPlatformOp, Swappable
+
+Part = Callable[..., nn.Module]
+#: A class, a factory, or the dotted name of either.
+Parts = Mapping[str, Part | str]
+
+
+def apply_parts(model: nn.Module, parts: Parts) -> list[str]:
+    """Replace the modules that `parts` selects, outermost first, and return their names.
+
+    Only the model's own modules are candidates, never those that a part adds, so a part may wrap its built-in.
+    """
+    factories = {key: _resolved(key, part) for key, part in parts.items()}
+    stock = {name: (type(module), getattr(module, "slot", None)) for name, module in model.named_modules() if name}
+    replaced: dict[str, str] = {}
+    matched = set()
+    for name, (builtin, slot) in stock.items():
+        module = _submodule(model, name)
+        if type(module) is not builtin or not isinstance(module, Swappable):
+            continue  # An enclosing part has put something of its own here.
+        # A `*` also matches dots, but `model.layers.*` means the blocks and not everything inside them.
+        enclosing = {key for outer, key in replaced.items() if name.startswith(f"{outer}.")}
+        keys = [key for key in factories if key not in enclosing and (key == slot or fnmatchcase(name, key))]
+        if keys:
+            matched.update(keys)
+            key = max(reversed(keys), key=lambda key: (key == name, key != slot))
+            model.set_submodule(name, _build(key, factories[key], name, module))
+            replaced[name] = key
+    for key in factories:
+        if key not in matched:
+            slots = ", ".join(sorted({slot for _, slot in stock.values() if slot}))
+            raise ValueError(
+                f"The parts key '{key}' matches no replaceable module. Use a name pattern or one of: {slots}."
+            )
+    return list(replaced)
+
+
+def is_within(name: str, modules: Mapping[str, object] | list[str]) -> bool:
+    """Whether `name` is one of `modules`, or something inside one."""
+    return any(name == module or name.startswith(f"{module}.") for module in modules)
+
+
+def _resolved(key: str, part: Part | str) -> Part:
+    if isinstance(part, str):
+        try:
+            part = resolve_name(part)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise ValueError(f"The part '{part}' for '{key}' could not be imported: {error}") from error
+    if isinstance(part, nn.Module) or not callable(part):
+        raise TypeError(f"The part for '{key}' must be a class or a factory, not a {type(part).__name__} instance.")
+    return part
+
+
+def _submodule(model: nn.Module, name: str) -> nn.Module | None:
+    try:
+        return model.get_submodule(name)
+    except AttributeError:
+        return None
+
+
+def _build(key: str, part: Part, name: str, builtin: Swappable) -> nn.Module:
+    if isinstance(part, type) and not issubclass(part, type(builtin)):
+        other = next((base for base in part.__mro__ if _is_builtin(base)), None)
+        if other is not None:
+            raise TypeError(
+                f"The part {part.__name__} derives from {other.__name__}, but {name} is a {type(builtin).__name__}, "
+                f"whose arithmetic would be lost. Subclass {type(builtin).__name__}, or pass a factory if you mean it."
+            )
+    args, kwargs = builtin.constructor_arguments
+    try:
+        module = part(*args, **kwargs)
+    except TypeError as error:
+        arguments = ", ".join([*map(repr, args), *(f"{keyword}={value!r}" for keyword, value in kwargs.items())])
+        raise TypeError(f"The part for '{key}' could not be built for {name} from ({arguments}): {error}") from error
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"The part for '{key}' returned a {type(module).__name__}, not an nn.Module.")
+    return module
+
+
+def _is_builtin(cls: type) -> bool:
+    """Whether `cls` is one of the library's layers, as opposed to a base class with no arithmetic."""
+    computes = "forward_native" in vars(cls) or "forward" in vars(cls)
+    return computes and cls is not MultiPlatformOp and cls.__module__.startswith("modelzoo.")

@@ -1,0 +1,80 @@
+"""`save_pretrained`."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig
+
+from modelzoo.checkpoint.config import mark_custom
+from modelzoo.checkpoint.layout import checkpoint_layout, distinct_tensors, packings_of
+from modelzoo.checkpoint.reading import listing
+from modelzoo.checkpoint.source import CONFIG, GENERATION_CONFIG
+from modelzoo.checkpoint.writing import write_checkpoint
+from modelzoo.models.parts import is_within
+
+if TYPE_CHECKING:
+    from modelzoo.models.causal_lm import CausalLM
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a model was built from."""
+
+    #: Its `config.json`, with any overrides.
+    config: PreTrainedConfig
+    #: The names of the modules that `parts=` replaced.
+    replaced: list[str]
+    #: The checkpoint's folder, where a tokenizer may be too.
+    folder: Path | None
+
+
+def save_model(model: CausalLM, folder: str | os.PathLike[str], max_shard_size: int | str) -> None:
+    if model.origin is None:
+        raise ValueError("Only a model from from_pretrained or from_config has a config.json to save.")
+    with torch.device("meta"):
+        stock = type(model)(model.config)  # type: ignore[call-arg]
+    custom = _custom_modules(model, stock, model.origin.replaced)
+    tensors, aliases = distinct_tensors(model)
+    if any(tensor.is_meta for tensor in tensors.values()):
+        raise ValueError("The model is on the meta device and has no weights to save.")
+
+    # Only the tie between head and embedding is in the config; any other shared tensor is saved under each name.
+    tied = "lm_head.weight" in aliases
+    tensors |= {alias: tensors[first].clone() for alias, first in aliases.items() if alias != "lm_head.weight"}
+    _check_fits_config(model, stock, custom)
+
+    fields: dict[str, Any] = json.loads(model.origin.config.to_json_string())
+    fields |= {"architectures": [type(model).__name__], "tie_word_embeddings": tied}
+    fields["dtype"] = str(model.dtype).removeprefix("torch.")
+    layout = checkpoint_layout(tensors, packings_of(stock) | packings_of(model))
+    write_checkpoint(
+        Path(folder).expanduser(),
+        {name: piece.of(tensors[piece.name]) for name, piece in layout.items()},
+        {CONFIG: mark_custom(fields, custom) if custom else fields, GENERATION_CONFIG: model.generation_config},
+        max_shard_size,
+    )
+
+
+def _custom_modules(model: nn.Module, stock: nn.Module, replaced: list[str]) -> dict[str, str]:
+    """The class of each module that `parts=` or an assignment has replaced, by the module's name."""
+    stock_types = {name: type(module) for name, module in stock.named_modules()}
+    custom: dict[str, str] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        assigned = stock_types.get(name, type(module)) is not type(module) and not is_within(name, custom)
+        if name in replaced or assigned:
+            custom[name] = f"{type(module).__module__}.{type(module).__qualname__}"
+    return custom
+
+
+def _check_fits_config(model: nn.Module, stock: nn.Module, custom: dict[str, str]) -> None:
+    actual, expected = ({(name, tensor.shape) for name, tensor in m.state_dict().items()} for m in (model, stock))
+    differing = sorted({name for name, _ in actual ^ expected if not is_within(name, custom)})
+    if differing:
+        raise ValueError(f"The model no longer fits its config, so it could not be loaded again: {listing(differing)}.")
