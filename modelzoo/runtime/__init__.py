@@ -1,0 +1,7 @@
+"""Running a model over many requests: the engine, and the report of what it runs."""
+
+from modelzoo.runtime.engine import Engine
+from modelzoo.runtime.explanation import Explanation, explain
+from modelzoo.runtime.results import Generation, Score, TextChunk
+
+__all__ = ["Engine", "Explanation", "Generation", "Score", "TextChunk", "explain"]

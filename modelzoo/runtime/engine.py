@@ -1,0 +1,224 @@
+"""`Engine`: generation and scoring for many prompts at once."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self, Unpack
+
+import torch
+from tqdm.auto import tqdm
+
+from modelzoo.checkpoint.tokenizer import load_tokenizer
+from modelzoo.models import CausalLM, from_pretrained
+from modelzoo.platforms import platform_for
+from modelzoo.runtime.generating import GenerationLoop, GenerationRequest, rng_for
+from modelzoo.runtime.options import Options, Sampling, integer, number, report_unapplied, resolve
+from modelzoo.runtime.prompts import Conversation, Prompt, PromptEncoder, is_conversation
+from modelzoo.runtime.results import Generation, Score, TextChunk
+from modelzoo.runtime.scoring import ScoringRequest, run_scoring
+from modelzoo.runtime.text import Detokenizer, GrowingText
+from modelzoo.runtime.workspace import Limits, Workspace
+
+_MODEL_ARGUMENTS = ("device", "dtype", "parts", "overrides", "revision")
+
+
+class Engine:
+    """Runs a model with continuous batching over a paged cache. It uses the model's own modules and weights.
+
+    Args:
+        tokenizer: a transformers tokenizer; by default the one in the model's checkpoint, if any.
+        block_size: tokens per cache block; the platform's choice by default.
+        max_batch_tokens: the most tokens in one step. Longer prompts run in chunks.
+        max_batch_sequences: the most requests in one step.
+        kv_cache_tokens: the most tokens that the cache may grow to hold.
+        memory_share: without `kv_cache_tokens`, the share of the device's free memory that it may grow to take.
+        progress: show a progress bar, on a terminal, for calls that last more than two seconds.
+    """
+
+    def __init__(
+        self,
+        model: CausalLM,
+        *,
+        tokenizer: Any = None,
+        block_size: int | None = None,
+        max_batch_tokens: int | None = None,
+        max_batch_sequences: int = 256,
+        kv_cache_tokens: int | None = None,
+        memory_share: float = 0.8,
+        progress: bool = True,
+    ) -> None:
+        if not isinstance(model, torch.nn.Module):
+            raise TypeError(
+                f"Engine takes a model, not a {type(model).__name__}. To load one, use Engine.from_pretrained."
+            )
+        if type(model).__module__.startswith("transformers."):
+            raise TypeError(
+                "Engine cannot run a transformers model. Load its checkpoint with modelzoo.from_pretrained."
+            )
+        if model.device.type == "meta":
+            raise ValueError("The model is on the meta device and has no weights to run.")
+        if tokenizer is None and model.origin is not None and model.origin.folder is not None:
+            tokenizer = load_tokenizer(model.origin.folder, model.origin.config)
+        report_unapplied(model.generation_config)
+        platform = platform_for(model.device)
+        limits = Limits(
+            integer("block_size", platform.block_size if block_size is None else block_size, 1),
+            integer("max_batch_tokens", platform.max_batch_tokens if max_batch_tokens is None else max_batch_tokens, 1),
+            integer("max_batch_sequences", max_batch_sequences, 1),
+            None if kv_cache_tokens is None else integer("kv_cache_tokens", kv_cache_tokens, 1),
+            number("memory_share", memory_share, 0, 1),
+        )
+        self.progress = progress
+        self._model = model
+        self._encoder = PromptEncoder(tokenizer, model.config.vocab_size)
+        self._detokenizer = None if tokenizer is None else Detokenizer(tokenizer)
+        self._workspace = Workspace(model, limits)
+
+    @classmethod
+    def from_pretrained(cls, source: str | os.PathLike[str], **arguments: Any) -> Self:
+        """Load a model and its tokenizer. Takes the keywords of `modelzoo.from_pretrained` and of `Engine`."""
+        for_model = {name: arguments.pop(name) for name in _MODEL_ARGUMENTS if name in arguments}
+        return cls(from_pretrained(source, **for_model), **arguments)
+
+    @property
+    def model(self) -> CausalLM:
+        return self._model
+
+    @property
+    def tokenizer(self) -> Any:
+        return self._encoder.tokenizer
+
+    def generate(
+        self, prompts: Prompt | Iterable[Prompt], *, n: int = 1, **options: Unpack[Options]
+    ) -> list[Generation]:
+        """Continue one prompt or many, given as text or token ids. Returns `n` results per prompt, in order."""
+        return self._generate(self._encoder.prompts(prompts), n, options, continues=True)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        *,
+        n: int = 1,
+        template_arguments: Mapping[str, Any] | None = None,
+        **options: Unpack[Options],
+    ) -> list[Generation]:
+        """Answer one conversation or many, through the tokenizer's chat template."""
+        return self._generate(self._encoder.conversations(messages, template_arguments), n, options, continues=False)
+
+    def stream(
+        self,
+        prompt: Prompt | Conversation,
+        *,
+        template_arguments: Mapping[str, Any] | None = None,
+        **options: Unpack[Options],
+    ) -> Iterator[TextChunk]:
+        """Yield a chunk per token for one prompt or conversation. Joined, they are what `generate` or `chat` gives."""
+        given: Any = prompt
+        chats = is_conversation(prompt)
+        prompts = self._encoder.conversations(given, template_arguments) if chats else self._encoder.prompts([given])
+        sampling = resolve(options, self._model.generation_config, 1)
+        with self._workspace.turn():
+            (request,) = self._requests(prompts, 1, sampling, continues=not chats, streaming=True)
+        return self._stream(request, sampling)
+
+    def score(
+        self, prompts: Prompt | Iterable[Prompt], continuations: Prompt | Iterable[Prompt] | None = None
+    ) -> list[Score]:
+        """The log-probabilities of each continuation after its prompt or, with none, of each prompt after its first token."""
+        if continuations is None:
+            requests = [ScoringRequest.of(ids, 1) for ids in self._encoder.prompts(prompts)]
+        else:
+            pairs = self._encoder.pairs(prompts, continuations)
+            requests = [ScoringRequest.of(prompt + ending, len(prompt)) for prompt, ending in pairs]
+        with self._workspace.turn():
+            self._max_lengths([(len(request.tokens), 0) for request in requests])
+            total = sum(request.length for request in requests if request.needs_steps)
+            with self._workspace.scheduled(requests) as scheduler, self._progress_bar("Scoring", total) as bar:
+                return run_scoring(self._workspace.runner, scheduler, requests, bar.update)
+
+    def reset_cache(self) -> None:
+        """Give the memory of the cache and the graphs back to the device. The next call takes what it needs again."""
+        with self._workspace.turn():
+            self._workspace.clear()
+
+    def __del__(self) -> None:
+        if (workspace := vars(self).pop("_workspace", None)) is not None:
+            with contextlib.suppress(Exception):  # At exit, torch may already be gone.
+                platform = platform_for(workspace.pool.cache.device)
+                del workspace
+                platform.release_memory()
+
+    def _generate(self, prompts: list[list[int]], n: int, options: Options, *, continues: bool) -> list[Generation]:
+        sampling = resolve(options, self._model.generation_config, len(prompts))
+        with self._workspace.turn():
+            requests = self._requests(prompts, integer("n", n, 1), sampling, continues=continues, streaming=False)
+            total = sum(request.max_length - request.length for request in requests)
+            with self._workspace.scheduled(requests) as scheduler, self._progress_bar("Generating", total) as bar:
+                loop = GenerationLoop(self._workspace.runner, scheduler, sampling)
+                while advanced := loop.advance():
+                    spared = sum(request.max_length - len(request.tokens) for request in advanced if request.stopped)
+                    bar.update(len(advanced) + spared)
+        return [self._result(request, continues) for request in requests]
+
+    def _stream(self, request: GenerationRequest, sampling: Sampling) -> Iterator[TextChunk]:
+        with contextlib.ExitStack() as stack:
+            with self._workspace.turn():
+                self._workspace.follow_model()
+                loop = GenerationLoop(
+                    self._workspace.runner, stack.enter_context(self._workspace.scheduled([request])), sampling
+                )
+            while request.finish_reason is None:
+                with self._workspace.turn():
+                    if not loop.advance():
+                        return
+                text = "" if request.text is None else request.text.release(finished=request.stopped)
+                yield TextChunk.of(text, request.tokens[-1:], request.logprobs[-1:], request.finish_reason)
+
+    def _requests(
+        self, prompts: list[list[int]], n: int, sampling: Sampling, *, continues: bool, streaming: bool
+    ) -> list[GenerationRequest]:
+        if sampling.stop and self._detokenizer is None:
+            raise ValueError("Stop strings need a tokenizer. Pass tokenizer= to the Engine, or use stop_token_ids.")
+        detokenizer = self._detokenizer if streaming or sampling.stop else None
+        max_lengths = self._max_lengths(list(zip(map(len, prompts), sampling.max_new_tokens, strict=True)))
+        return [
+            GenerationRequest(
+                tokens=list(prompt),
+                length=len(prompt),
+                prompt_length=len(prompt),
+                max_length=max_length,
+                rng=rng_for(seed, prompt, sample) if sampling.temperature else None,
+                text=detokenizer and GrowingText(detokenizer, sampling.stop, continues=continues),
+            )
+            for prompt, max_length, seed in zip(prompts, max_lengths, sampling.seeds, strict=True)
+            for sample in range(n)
+        ]
+
+    def _max_lengths(self, requests: list[tuple[int, int]]) -> list[int]:
+        """How long each request, given as (its tokens, new tokens wanted), may become. Refuses one that cannot start."""
+        self._workspace.follow_model()
+        context = self._model.config.context_length
+        capacity = self._workspace.pool.fit(min(context, max(map(sum, requests), default=0)))
+        for index, (length, new_tokens) in enumerate(requests):
+            needed = length + (new_tokens > 0)
+            problem = f"Prompt {index} has {length} tokens{' and needs room for one more' if new_tokens else ''}, but"
+            if needed > context:
+                raise ValueError(f"{problem} the model's context length is {context}.")
+            if needed > capacity:
+                raise ValueError(
+                    f"{problem} the cache holds {capacity} at most. Raise kv_cache_tokens or memory_share."
+                )
+        return [min(length + new_tokens, capacity) for length, new_tokens in requests]
+
+    def _result(self, request: GenerationRequest, continues: bool) -> Generation:
+        tokens, text = request.new_tokens, None
+        if request.text is not None:
+            text = request.text.text
+        elif self._detokenizer is not None:
+            text = self._detokenizer.decode(
+                tokens[:-1] if request.finish_reason == "stop" else tokens, continues=continues
+            )
+        return Generation(tokens, text, request.finish_reason or "length", request.logprobs)
+
+    def _progress_bar(self, label: str, total: int) -> tqdm:
+        return tqdm(total=total, desc=label, unit="tok", delay=2, leave=False, disable=None if self.progress else True)

@@ -1,0 +1,137 @@
+"""`explain`: which implementation each layer runs, and why a faster one does not."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import nn
+
+from modelzoo.layers import MultiPlatformOp, RaggedBatch, TokenAttention
+from modelzoo.layers.op import NATIVE
+from modelzoo.models import CausalLM
+from modelzoo.platforms import platform_for, resolve_device, strict
+from modelzoo.platforms.selection import switches
+from modelzoo.runtime.graphs import obstacle_to_graphs
+from modelzoo.runtime.runner import empty_cache_for
+
+
+@dataclass(frozen=True)
+class LayerChoice:
+    name: str
+    layer: str
+    method: str
+    #: Why nothing faster runs; empty if the platform's own method does.
+    reason: str
+    #: Whether the layer has a kernel for this platform and does not run it.
+    is_fallback: bool
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """Print it for a table, in which like layers share a row."""
+
+    platform: str
+    device: torch.device
+    layers: list[LayerChoice]
+    #: Why the engine would not decode with graphs; None if it would, or if this is not a language model.
+    graph_obstacle: str | None
+    is_language_model: bool
+
+    @property
+    def fallbacks(self) -> list[LayerChoice]:
+        return [choice for choice in self.layers if choice.is_fallback]
+
+    def __repr__(self) -> str:
+        names: dict[tuple[str, ...], list[str]] = {}
+        for choice in self.layers:
+            note = f"fallback: {choice.reason}" if choice.is_fallback else choice.reason
+            names.setdefault((re.sub(r"\.\d+\b", ".*", choice.name), choice.layer, choice.method, note), []).append(
+                choice.name
+            )
+        rows = [("Module", "Class", "Runs", "Why")]
+        for (pattern, layer, method, note), members in names.items():
+            rows.append((members[0] if len(members) == 1 else f"{pattern} ({len(members)})", layer, method, note))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = [f"Platform: {self.platform}, on {self.device}"]
+        lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        lines.append(f"Fallbacks: {len(self.fallbacks) or 'none'}")
+        if self.is_language_model:
+            lines.append(
+                "Decode graphs: " + ("on" if self.graph_obstacle is None else f"off, because {self.graph_obstacle}")
+            )
+        return "\n".join(lines)
+
+
+def explain(model: nn.Module, *args: Any, **kwargs: Any) -> Explanation:
+    """Report what each of the model's layers runs.
+
+    A layer's choice can depend on its input, so the model is run. Given arguments, that is `model(*args, **kwargs)` in
+    the caller's gradient mode. Otherwise a language model runs a few tokens without gradients, with and without a
+    cache. Layers that do not run show the method that they picked for their device.
+    """
+    layers = {name or "(self)": module for name, module in model.named_modules() if isinstance(module, MultiPlatformOp)}
+    example = next(chain(model.parameters(), (arg for arg in args if isinstance(arg, torch.Tensor))), None)
+    device = resolve_device(None) if example is None else example.device
+    seen: dict[nn.Module, Counter[tuple[str, str | None]]] = {layer: Counter() for layer in layers.values()}
+
+    def observe(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not _overrides_forward(layer):
+            seen[layer][layer.choose(*args, **{key: value for key, value in kwargs.items() if key != "out"})] += 1
+
+    hooks = [layer.register_forward_pre_hook(observe, with_kwargs=True) for layer in layers.values()]
+    try:
+        with strict(False):
+            if args or kwargs:
+                model(*args, **kwargs)
+            elif isinstance(model, CausalLM) and device.type != "meta":
+                _run_a_few_tokens(model)
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+    choices = []
+    for name, layer in layers.items():
+        picked = NATIVE if switches.native else layer.method_for(device)
+        for method, fallback in seen[layer] or [(picked, None)]:
+            if _overrides_forward(layer):
+                method = "forward"
+            reason = fallback or _why_no_kernel(layer, method, device)
+            choices.append(LayerChoice(name, type(layer).__name__, method, reason, fallback is not None))
+    language_model = isinstance(model, CausalLM)
+    obstacle = obstacle_to_graphs(model) if language_model else None
+    return Explanation(platform_for(device).name, device, choices, obstacle, language_model)
+
+
+@torch.no_grad()
+def _run_a_few_tokens(model: CausalLM) -> None:
+    model(torch.zeros(1, 2, dtype=torch.long, device=model.device))
+    cache = empty_cache_for(model, platform_for(model.device).block_size, num_blocks=3)
+    batch = RaggedBatch(cache, max_tokens=2, max_sequences=1, max_length=3)
+    for cached_length, tokens in ((0, [0, 0]), (2, [0])):
+        batch.clear()
+        batch.insert_sequence(tokens, [[0, 1, 2]] * len(cache.windows), cached_length=cached_length)
+        batch.finalize()
+        cache.start_pass()
+        model(batch.token_ids, batch=batch)
+
+
+def _overrides_forward(layer: MultiPlatformOp) -> bool:
+    return "forward" in vars(layer) or type(layer).forward is not MultiPlatformOp.forward
+
+
+def _why_no_kernel(layer: MultiPlatformOp, method: str, device: torch.device) -> str:
+    if method == "forward":
+        return "forward is overridden, and runs as written"
+    if method != NATIVE:
+        return ""
+    if switches.native:
+        return "the reference path is forced"
+    if type(layer).forward_native is TokenAttention.forward_native:
+        return "it runs its stages, which choose for themselves"
+    platform = platform_for(device)
+    if any(hasattr(layer, name) for name in platform.methods):
+        return "its own forward_native overrides the inherited kernel"
+    return f"PyTorch's operators; there is no other kernel for {platform.name}"

@@ -1,0 +1,110 @@
+"""Decode steps as replayed graphs, one for each bucket of batch sizes."""
+
+import logging
+from collections.abc import Callable, Hashable
+
+import torch
+from torch import Tensor, nn
+
+from modelzoo.layers import RaggedBatch
+from modelzoo.platforms import platform_for
+from modelzoo.platforms.base import GraphRecorder
+from modelzoo.platforms.selection import switches
+from modelzoo.runtime import inspection
+
+logger = logging.getLogger(__name__)
+
+
+class DecodeGraphs:
+    """A bucket's first step runs as Python, which compiles its kernels. The second is recorded; later ones replay."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._user_modules: list[nn.Module] = []
+        self._cache_version = -1
+        #: Why graphs are off in this call, if they are.
+        self.obstacle: str | None = "no call has started"
+        self.drop()
+
+    def drop(self) -> None:
+        self._replays: dict[int, Callable[[], Tensor]] = {}
+        self._warm: set[int] = set()
+        self._recorder: GraphRecorder | None = None
+        self._recorded_state: Hashable = None
+        self._weights: list[Tensor] = []
+
+    def start_call(self) -> None:
+        """Keep only graphs that are sure to be current."""
+        self.obstacle = obstacle_to_graphs(self._model)
+        if self.obstacle is not None:
+            return self.drop()
+        self._user_modules = inspection.modules_with_user_code(self._model)
+        # User code can depend on anything, globals included, so its graphs last for one call.
+        if self._user_modules or self._recorded_state != self._state():
+            self.drop()
+
+    def run(self, step: Callable[[], Tensor], batch: RaggedBatch, cache_version: int) -> Tensor:
+        """The result of `step`, valid until the next one."""
+        if self._cache_version != cache_version:
+            self.drop()
+            self._cache_version = cache_version
+        size = batch.token_ids.shape[0]
+        if size not in self._replays:
+            if size not in self._warm:
+                return self._warm_up(step, size)
+            if not self._record(step, batch, size):
+                return step()
+        return self._replays[size]()
+
+    def _state(self) -> Hashable:
+        platform = platform_for(next(self._model.parameters()).device)
+        return platform, switches.strict, torch.backends.cuda.matmul.fp32_precision, inspection.fingerprint(self._model)
+
+    def _warm_up(self, step: Callable[[], Tensor], size: int) -> Tensor:
+        before = inspection.python_state(self._user_modules)
+        output = step()
+        if inspection.python_state(self._user_modules) != before:
+            self._switch_off("a module changes its own attributes as it runs")
+        else:
+            self._warm.add(size)
+        return output
+
+    def _record(self, step: Callable[[], Tensor], batch: RaggedBatch, size: int) -> bool:
+        if self._recorder is None:
+            recorder = platform_for(batch.cache.device).graph_recorder
+            assert recorder is not None
+            self._recorder = recorder(batch.cache.device)
+            self._recorded_state = None if self._user_modules else self._state()
+            # A stream can outlive a `.to()`, and a replay must never read freed memory.
+            self._weights = [tensor.detach() for tensor in (*self._model.parameters(), *self._model.buffers())]
+        batch.capturing = True
+        try:
+            self._replays[size] = self._recorder.record(step, refuse_waits=bool(self._user_modules))
+        except RuntimeError as error:
+            self._switch_off(f"the step could not be recorded: {str(error).splitlines()[0]}")
+        finally:
+            batch.capturing = False
+        return size in self._replays
+
+    def _switch_off(self, reason: str) -> None:
+        logger.info("Decoding without graphs, because %s.", reason)
+        self.obstacle = reason
+        self.drop()
+
+
+def bucket(batch_size: int) -> int:
+    """The size that a decode step is padded to: powers of two, then multiples of 16, then of 32."""
+    if batch_size <= 16:
+        return 1 << (batch_size - 1).bit_length()
+    multiple = 16 if batch_size <= 128 else 32
+    return -(-batch_size // multiple) * multiple
+
+
+def obstacle_to_graphs(model: nn.Module) -> str | None:
+    """Why decode steps cannot be graphs, as far as can be told without running one."""
+    platform = platform_for(next(model.parameters()).device)
+    if platform.graph_recorder is None:
+        return f"the {platform.name} platform has none"
+    if switches.native:
+        return "the reference path is forced"
+    return inspection.obstacle_to_graphs(model)

@@ -1,0 +1,92 @@
+"""Looking a model over, once per call, for what a replayed graph would skip or freeze."""
+
+from collections import deque
+from collections.abc import Hashable, Iterable
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+_TRUSTED = ("modelzoo.", "torch.nn.modules.")
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"constructor_arguments", "_methods", "generation_config"}
+_SCALARS = (bool, int, float, str, type(None))
+
+
+def obstacle_to_graphs(model: nn.Module) -> str | None:
+    """Why the model's Python must run at every step, if it must."""
+    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+        return "a global forward hook is registered"
+    if torch.is_autocast_enabled(next(model.parameters()).device.type):
+        return "autocast is on"
+    for name, module in model.named_modules():
+        attributes = vars(module)
+        if module._forward_hooks or module._forward_pre_hooks:
+            return f"{name or 'the model'} has a hook"
+        if "forward" in attributes:
+            return f"{name or 'the model'} has a patched forward"
+        if not attributes.get("capturable", getattr(type(module), "capturable", True)):
+            return f"{name or 'the model'} sets capturable = False"
+    return None
+
+
+def modules_with_user_code(model: nn.Module) -> list[nn.Module]:
+    """The modules that run code from outside the library: subclasses, and patched instances or classes."""
+    modules = list(model.modules())
+    trusted = {cls for cls in set(map(type, modules)) if all(map(_is_trusted_class, cls.__mro__[:-1]))}
+    return [module for module in modules if type(module) not in trusted or any(map(_is_foreign, vars(module).values()))]
+
+
+def fingerprint(model: nn.Module) -> Hashable:
+    """Changes whenever a graph of the library's own modules would be stale. Weights may change in place."""
+    state: list[Any] = []
+    for module in model.modules():
+        attributes = vars(module)
+        state += (id(module), type(module), *map(id, module._modules.values()))
+        for value in (*module._parameters.values(), *module._buffers.values()):
+            state.append(_summary(value, 0))
+        state += [_summary(value, 0) for name, value in attributes.items() if name not in _BOOKKEEPING]
+    return tuple(state)
+
+
+def python_state(modules: Iterable[nn.Module]) -> Hashable:
+    """Changes when running `modules` has left a trace on the host, such as a count or a saved tensor."""
+    modules = list(modules)
+    classes = {cls: None for module in modules for cls in type(module).__mro__ if not _is_trusted_class(cls)}
+    namespaces = [vars(owner) for owner in (*modules, *classes)]
+    namespaces += [module._buffers for module in modules]
+    return tuple(
+        _summary(value, 3) for space in namespaces for name, value in space.items() if name not in _BOOKKEEPING
+    )
+
+
+def _summary(value: Any, depth: int) -> Hashable:
+    if isinstance(value, _SCALARS):
+        return value if value == value else "nan"
+    if isinstance(value, Tensor):
+        # A graph repeats in-place work on the device, but not on the host.
+        on_host = value.is_cpu and depth > 0 and not value.is_inference()
+        return value.data_ptr(), value.dtype, value.shape, value.stride(), on_host and value._version
+    if depth == 0 or isinstance(value, nn.Module | type | ModuleType):
+        return id(value)
+    if isinstance(value, dict):
+        return tuple(_summary(item, depth - 1) for item in value.values())
+    if isinstance(value, list | tuple | set | deque):
+        return tuple(_summary(item, depth - 1) for item in value)
+    return id(value), _summary(getattr(value, "__dict__", None), depth)
+
+
+def _is_trusted_class(cls: type) -> bool:
+    return cls is object or (cls.__module__.startswith(_TRUSTED) and not any(map(_is_foreign, vars(cls).values())))
+
+
+def _is_foreign(value: Any) -> bool:
+    """Whether `value` is code, or an object with code, from outside the library and PyTorch."""
+    if isinstance(value, MethodType):
+        value = value.__func__
+    if isinstance(value, FunctionType):
+        origin = value.__globals__.get("__name__", "")  # Unlike __module__, functools.wraps cannot change it.
+    else:
+        origin = type(value).__module__
+    return origin.partition(".")[0] not in ("modelzoo", "torch", "builtins", "collections", "typing")

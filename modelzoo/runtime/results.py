@@ -1,0 +1,56 @@
+"""What the engine returns."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, Self
+
+#: "stop": a stop token or string. "length": `max_new_tokens`, the context length or the cache's size.
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Generation:
+    #: The new tokens, up to and including the one that stopped generation.
+    token_ids: list[int]
+    #: Their text, without special tokens, the stop token or the stop string. None if there is no tokenizer.
+    text: str | None
+    finish_reason: FinishReason
+    #: The model's own log-probability of each token, before temperature, penalties and filters.
+    logprobs: list[float]
+
+
+class TextChunk(str):
+    """The text that one streamed token adds. It is empty while a character or a possible stop string is unfinished."""
+
+    token_ids: list[int]
+    logprobs: list[float]
+    #: Set on the last chunk only.
+    finish_reason: FinishReason | None
+
+    @classmethod
+    def of(cls, text: str, token_ids: list[int], logprobs: list[float], finish_reason: FinishReason | None) -> Self:
+        chunk = cls(text)
+        chunk.token_ids, chunk.logprobs, chunk.finish_reason = token_ids, logprobs, finish_reason
+        return chunk
+
+    @property
+    def text(self) -> str:
+        return str(self)
+
+
+@dataclass(frozen=True)
+class Score:
+    #: The tokens that were scored: the continuation, or all of the prompt but its first.
+    token_ids: list[int]
+    logprobs: list[float]
+    #: Whether greedy decoding would have produced every one of them.
+    is_greedy: bool
+
+    @property
+    def total(self) -> float:
+        return math.fsum(self.logprobs)
+
+    @property
+    def normalized(self) -> float:
+        """The mean per token; 0 if nothing was scored."""
+        return self.total / max(len(self.logprobs), 1)
