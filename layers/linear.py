@@ -9,7 +9,7 @@ from modelzoo.layers.op import MultiPlatformOp
 class Linear(MultiPlatformOp, nn.Linear):
     """`nn.Linear`, with the same arguments, as a dispatched layer."""
 
-    slot = "linear"
+    slot: str | None = "linear"
 
     def forward_native(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight, self.bias)

@@ -171,10 +171,12 @@ SCHEMES: dict[str, type[RopeScheme]] = {
 
 def read_scheme(settings: Mapping[str, Any]) -> RopeScheme:
     """The scheme that a `rope_scaling` or `rope_parameters` block describes."""
-    name = settings.get("rope_type") or settings.get("type")
-    if name is None and "factor" in settings:
-        raise ValueError(f"The RoPE settings have a factor but no 'rope_type'. Choose from: {', '.join(SCHEMES)}.")
-    scheme = SCHEMES.get(name or "default")
+    name = settings.get("rope_type") or settings.get("type") or "default"
+    if name == "default" and settings.get("factor") not in (None, 1):
+        raise ValueError(
+            f"The RoPE settings have a factor but no 'rope_type' that uses it. Choose from: {', '.join(SCHEMES)}."
+        )
+    scheme = SCHEMES.get(name)
     if scheme is None:
         raise ValueError(f"Unknown RoPE scheme '{name}'. Supported: {', '.join(SCHEMES)}.")
     values = {}

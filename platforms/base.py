@@ -40,6 +40,10 @@ class Platform:
         """Derive what this platform's kernels want from a finalized `RaggedBatch`; kept as `batch.platform_data`."""
         return None
 
+    def is_recording(self) -> bool:
+        """Whether work is being recorded into a graph instead of run."""
+        return False
+
     def free_memory(self, device: torch.device) -> int:
         """Bytes that new tensors can take, counting those that PyTorch holds for reuse."""
         module = torch.get_device_module(device)

@@ -17,6 +17,9 @@ class CudaPlatform(Platform):
     def is_available(self) -> bool:
         return not torch.version.hip and torch.cuda.is_available()
 
+    def is_recording(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
 
 class HipPlatform(Platform):
     name = "hip"

@@ -9,6 +9,8 @@ if not torch.cuda.is_available():
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
+pytest.register_assert_rewrite("tests.support")
+
 from modelzoo.platforms import strict, use_platform
 from tests.support import ON_GPU, InterpreterPlatform, save_tiny_llama
 

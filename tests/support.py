@@ -1,5 +1,8 @@
 """What the tests share: the device, tiny checkpoints, and transformers as the reference."""
 
+import os
+
+import pytest
 import torch
 import transformers
 
@@ -12,7 +15,8 @@ DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 # The interpreter truncates to bf16 where hardware rounds.
 DTYPES = [torch.float32, torch.float16, *([torch.bfloat16] if ON_GPU else [])]
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# On a machine with no network, point this at a local copy.
+SMOLLM2 = os.environ.get("MODELZOO_TEST_CHECKPOINT", "HuggingFaceTB/SmolLM2-135M-Instruct")
 
 TINY = {
     "model_type": "llama",
@@ -25,6 +29,28 @@ TINY = {
     "head_dim": 16,
     "max_position_embeddings": 256,
     "eos_token_id": None,
+}
+
+_ORIGINAL = {"original_max_position_embeddings": 32}
+_LONGROPE = {"short_factor": [1 + i / 8 for i in range(8)], "long_factor": [2.0 + i for i in range(8)], **_ORIGINAL}
+#: For heads of 16 features.
+ROPE_SCHEMES = {
+    "default": {"rope_type": "default"},
+    "linear": {"rope_type": "linear", "factor": 4.0},
+    "dynamic": {"rope_type": "dynamic", "factor": 4.0},
+    "llama3": {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **_ORIGINAL},
+    "yarn": {"rope_type": "yarn", "factor": 4.0, **_ORIGINAL},
+    "yarn-mscale": {"rope_type": "yarn", "factor": 4.0, "mscale": 1.3, "mscale_all_dim": 0.7, **_ORIGINAL},
+    "yarn-betas": {
+        "rope_type": "yarn",
+        "factor": 2.0,
+        "beta_fast": 4.0,
+        "beta_slow": 0.5,
+        "truncate": False,
+        **_ORIGINAL,
+    },
+    "longrope": {"rope_type": "longrope", **_LONGROPE},
+    "longrope-amplitude": {"rope_type": "longrope", "attention_factor": 1.5, "factor": 4.0, **_LONGROPE},
 }
 
 
@@ -111,3 +137,17 @@ def packed_qkv(layer, *tokens, dtype=torch.float32):
     """Strided views of one projection, as a model passes them."""
     heads = [layer.num_heads, layer.num_kv_heads, layer.num_kv_heads]
     return randn(*tokens, sum(heads), layer.head_dim, dtype=dtype).split(heads, dim=-2)
+
+
+def assert_follows(model, prompts, results):
+    """Each result is the model's greedy continuation, with its logprobs, as one pass with no cache finds them."""
+    for prompt, result in zip(prompts, results, strict=True):
+        with torch.no_grad():
+            logits = model(ids_tensor(prompt + result.token_ids)).logits[0, len(prompt) - 1 : -1]
+        best = logits.log_softmax(-1).max(-1)
+        assert result.token_ids == best.indices.tolist()
+        assert result.logprobs == pytest.approx(best.values.tolist(), abs=1e-4)
+
+
+def tokens_of(results):
+    return [result.token_ids for result in results]

@@ -7,6 +7,7 @@ from typing import Any
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub.utils.tqdm import tqdm
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -24,6 +25,13 @@ _TOKENIZER_EXTRAS = (
 
 class CheckpointError(ValueError):
     """A checkpoint is missing, damaged, or does not fit the model."""
+
+
+class _DownloadBar(tqdm):
+    """Stays away when the files are already in the cache."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"delay": 1, "leave": False})
 
 
 class Source:
@@ -58,7 +66,9 @@ class Source:
 
     def _download(self, patterns: list[str], revision: str | None) -> Path:
         try:
-            return Path(snapshot_download(self.name, revision=revision, allow_patterns=patterns))
+            return Path(
+                snapshot_download(self.name, revision=revision, allow_patterns=patterns, tqdm_class=_DownloadBar)
+            )
         except HFValidationError:
             raise CheckpointError(f"'{self.name}' is neither a folder nor a Hub id.") from None
         except GatedRepoError as error:

@@ -1,10 +1,8 @@
 """`from_pretrained` and `from_config`."""
 
-import logging
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +17,11 @@ from modelzoo.checkpoint.reading import StoredWeights, listing
 from modelzoo.checkpoint.source import GENERATION_CONFIG, Source, read_json
 from modelzoo.models.causal_lm import CausalLM
 from modelzoo.models.config import DecoderConfig
-from modelzoo.models.matching import match_weights, stores_its_own_head
+from modelzoo.models.matching import match_weights, untied_if_stored_apart
 from modelzoo.models.parts import Parts, apply_parts
 from modelzoo.models.registry import family_for
 from modelzoo.models.saving import Origin
 from modelzoo.platforms import resolve_device
-
-logger = logging.getLogger(__name__)
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
@@ -56,10 +52,8 @@ def from_pretrained(
     stored = None if device.type == "meta" else StoredWeights(checkpoint.weight_files())
     dtype = dtype or _read_dtype(source_config.dtype) or (stored and stored.dtype) or torch.get_default_dtype()
     # An override that ties the two is honoured, and drops the stored head.
-    if stored and config.tie_word_embeddings and "tie_word_embeddings" not in (overrides or {}):
-        if stores_its_own_head(stored):
-            logger.warning("The config ties the head to the embedding, but the checkpoint's differ: loading both.")
-            config = replace(config, tie_word_embeddings=False)
+    if stored and "tie_word_embeddings" not in (overrides or {}):
+        config = untied_if_stored_apart(config, stored)
 
     model = _assemble(family, config, source_config, device, dtype, parts, saved_parts, checkpoint.folder)
     if (checkpoint.folder / GENERATION_CONFIG).exists():
@@ -150,7 +144,7 @@ def _assemble(
 
 
 def _allocate(model: nn.Module, device: torch.device) -> list[nn.Module]:
-    """Give each meta parameter uninitialised storage, keeping shared ones shared. Returns the modules that hold them."""
+    """Give each meta parameter uninitialised storage, keeping shared ones shared. Returns their modules."""
     for name, buffer in model.named_buffers():
         if buffer.is_meta:
             raise ValueError(f"The buffer {name} was built without storage. Create it on the CPU, or in a part.")

@@ -13,6 +13,7 @@ from modelzoo.models.config import DecoderConfig
 from modelzoo.models.decoder import Decoder
 from modelzoo.models.output import CausalLMOutput
 from modelzoo.models.saving import Origin, save_model
+from modelzoo.platforms import platform_for
 
 IGNORED_LABEL = -100
 
@@ -33,7 +34,7 @@ class CausalLM(nn.Module):
         self.origin: Origin | None = None
         self.model = decoder
         self.lm_head = Linear(config.hidden_size, config.vocab_size, bias=False)
-        self.lm_head.slot = None  # type: ignore[misc]  # It may share the embedding, so only its name selects it.
+        self.lm_head.slot = None  # It may share the embedding, so only its name selects it.
         self.logits_processor = LogitsProcessor(config.vocab_size, soft_cap=logit_soft_cap)
         self.tie_weights()
 
@@ -67,6 +68,9 @@ class CausalLM(nn.Module):
         """
         if batch is None and input_ids is not None:
             _check_ids("input_ids", input_ids, self.config.vocab_size)
+        # An additive mask, with 0 for the tokens to keep, would otherwise be read the wrong way round.
+        if attention_mask is not None and _can_read(attention_mask) and (attention_mask != attention_mask.bool()).any():
+            raise ValueError("attention_mask must hold only 0 and 1: 1 for a token, 0 for padding.")
         hidden, hidden_states = self.model(
             input_ids, attention_mask, position_ids, inputs_embeds, output_hidden_states, batch=batch
         )
@@ -96,8 +100,12 @@ def _check_ids(name: str, ids: Tensor, vocab_size: int) -> None:
     """On a GPU a bad id would be a device-side assertion, which ends the process's use of the device."""
     if not isinstance(ids, Tensor) or ids.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{name} must be a tensor of int32 or int64 token ids.")
-    if torch.compiler.is_compiling() or ids.is_meta or torch._C._are_functorch_transforms_active():
-        return
-    outside = (ids < 0) | (ids >= vocab_size)
-    if outside.any():
+    if _can_read(ids) and (outside := (ids < 0) | (ids >= vocab_size)).any():
         raise ValueError(f"{name} holds the token id {int(ids[outside][0])}, outside the vocabulary of {vocab_size}.")
+
+
+def _can_read(tensor: Tensor) -> bool:
+    """Whether its values exist, as they do not while a compiler or a graph is recording."""
+    if torch.compiler.is_compiling() or tensor.is_meta or torch._C._are_functorch_transforms_active():
+        return False
+    return not platform_for(tensor.device).is_recording()

@@ -32,6 +32,8 @@ class DecoderConfig:
         for name in (*sizes, "num_key_value_heads", "head_dim", "max_position_embeddings"):
             if getattr(self, name) < 1:
                 raise ValueError(f"{name} must be at least 1, not {getattr(self, name)}.")
+        if self.pad_token_id is not None and abs(self.pad_token_id) >= self.vocab_size:
+            raise ValueError(f"pad_token_id {self.pad_token_id} is outside the vocabulary of {self.vocab_size}.")
 
     @property
     def context_length(self) -> int:

@@ -1,11 +1,13 @@
 """Matching a checkpoint's tensors to a model's, strictly: every difference is explained or is an error."""
 
 import logging
+from dataclasses import replace
 
 from modelzoo.checkpoint import CheckpointError
 from modelzoo.checkpoint.layout import Piece, checkpoint_layout, distinct_tensors, packings_of
 from modelzoo.checkpoint.reading import StoredWeights, listing
 from modelzoo.models.causal_lm import CausalLM
+from modelzoo.models.config import DecoderConfig
 from modelzoo.models.parts import is_within
 
 logger = logging.getLogger(__name__)
@@ -13,8 +15,13 @@ logger = logging.getLogger(__name__)
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 
 
-def stores_its_own_head(stored: StoredWeights) -> bool:
-    return _HEAD in stored.names and _EMBEDDING in stored.names and not stored.are_equal(_HEAD, _EMBEDDING)
+def untied_if_stored_apart(config: DecoderConfig, stored: StoredWeights) -> DecoderConfig:
+    """Some fine-tunes train the head alone and leave the config's tie on. Like transformers, trust the weights."""
+    stores_both = _HEAD in stored.names and _EMBEDDING in stored.names
+    if not config.tie_word_embeddings or not stores_both or stored.are_equal(_HEAD, _EMBEDDING):
+        return config
+    logger.warning("The config ties the head to the embedding, but the checkpoint's two differ: loading both.")
+    return replace(config, tie_word_embeddings=False)
 
 
 def match_weights(stored: StoredWeights, model: CausalLM, stock: CausalLM, published: CausalLM) -> dict[str, Piece]:

@@ -124,7 +124,7 @@ class Engine:
     def score(
         self, prompts: Prompt | Iterable[Prompt], continuations: Prompt | Iterable[Prompt] | None = None
     ) -> list[Score]:
-        """The log-probabilities of each continuation after its prompt or, with none, of each prompt after its first token."""
+        """Score each continuation after its prompt or, with none, each prompt after its first token."""
         if continuations is None:
             requests = [ScoringRequest.of(ids, 1) for ids in self._encoder.prompts(prompts)]
         else:
@@ -188,14 +188,14 @@ class Engine:
                 prompt_length=len(prompt),
                 max_length=max_length,
                 rng=rng_for(seed, prompt, sample) if sampling.temperature else None,
-                text=detokenizer and GrowingText(detokenizer, sampling.stop, continues=continues),
+                text=None if detokenizer is None else GrowingText(detokenizer, sampling.stop, continues=continues),
             )
             for prompt, max_length, seed in zip(prompts, max_lengths, sampling.seeds, strict=True)
             for sample in range(n)
         ]
 
     def _max_lengths(self, requests: list[tuple[int, int]]) -> list[int]:
-        """How long each request, given as (its tokens, new tokens wanted), may become. Refuses one that cannot start."""
+        """How long each request, given as (length, new tokens wanted), may become. Refuses one that cannot start."""
         self._workspace.follow_model()
         context = self._model.config.context_length
         capacity = self._workspace.pool.fit(min(context, max(map(sum, requests), default=0)))

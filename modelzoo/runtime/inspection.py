@@ -34,7 +34,7 @@ def obstacle_to_graphs(model: nn.Module) -> str | None:
 def modules_with_user_code(model: nn.Module) -> list[nn.Module]:
     """The modules that run code from outside the library: subclasses, and patched instances or classes."""
     modules = list(model.modules())
-    trusted = {cls for cls in set(map(type, modules)) if all(map(_is_trusted_class, cls.__mro__[:-1]))}
+    trusted = {cls for cls in set(map(type, modules)) if all(map(_is_trusted_class, cls.__mro__))}
     return [module for module in modules if type(module) not in trusted or any(map(_is_foreign, vars(module).values()))]
 
 
@@ -74,10 +74,13 @@ def _summary(value: Any, depth: int) -> Hashable:
         return tuple(_summary(item, depth - 1) for item in value.values())
     if isinstance(value, list | tuple | set | deque):
         return tuple(_summary(item, depth - 1) for item in value)
-    return id(value), _summary(getattr(value, "__dict__", None), depth)
+    attributes = getattr(value, "__dict__", None)
+    return id(value), isinstance(attributes, dict) and _summary(attributes, depth)
 
 
 def _is_trusted_class(cls: type) -> bool:
+    if cls is nn.Module:  # Libraries add helpers to it, transformers among them. Only the way into `forward` matters.
+        return not any(map(_is_foreign, (cls.__call__, cls._call_impl)))
     return cls is object or (cls.__module__.startswith(_TRUSTED) and not any(map(_is_foreign, vars(cls).values())))
 
 
@@ -85,8 +88,6 @@ def _is_foreign(value: Any) -> bool:
     """Whether `value` is code, or an object with code, from outside the library and PyTorch."""
     if isinstance(value, MethodType):
         value = value.__func__
-    if isinstance(value, FunctionType):
-        origin = value.__globals__.get("__name__", "")  # Unlike __module__, functools.wraps cannot change it.
-    else:
-        origin = type(value).__module__
-    return origin.partition(".")[0] not in ("modelzoo", "torch", "builtins", "collections", "typing")
+    # A function's globals, unlike its __module__, are not disguised by functools.wraps.
+    origin = value.__globals__.get("__name__", "") if isinstance(value, FunctionType) else type(value).__module__
+    return origin.partition(".")[0] not in ("modelzoo", "torch", "builtins", "collections")

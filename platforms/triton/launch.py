@@ -28,7 +28,7 @@ class Target:
 def target_of(device: torch.device) -> Target:
     if device.type != "cuda":
         return Target()
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Target(properties.multi_processor_count)
     return Target(properties.multi_processor_count, properties.shared_memory_per_block_optin, properties.major >= 9)

@@ -95,7 +95,7 @@ def _rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_out: Tensor, k_out
 
 
 def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> tuple[Tensor, Tensor]:
-    """Rotate `q` and `k`, `[..., heads, head_dim]`, by the angles `[..., pairs]`. Features past the pairs are copied."""
+    """Rotate `q` and `k`, `[..., heads, head_dim]`, by the angles `[..., pairs]`. Other features are copied."""
     q_out, k_out = q.new_empty(q.shape), k.new_empty(k.shape)
     _rotate(q, k, cos, sin, q_out, k_out, interleaved)
     return q_out, k_out

@@ -1,0 +1,75 @@
+"""Timing a workload through modelzoo's engine and through transformers, greedily and by the wall clock."""
+
+import copy
+import statistics
+import time
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from benchmarks.timing import seconds, synchronize
+from benchmarks.workloads import Workload
+from modelzoo import Engine
+from modelzoo.models import CausalLM
+
+#: Padded `generate` holds every prompt's activations at once, and 256 long ones do not fit beside a large model.
+_PEER_BATCH_ELEMENTS = 1 << 19
+
+
+def engine_seconds(model: CausalLM, workload: Workload) -> float:
+    prompts = workload.prompts(model.config.vocab_size)
+
+    def run(engine: Engine, new_tokens: int) -> None:
+        results = engine.generate(prompts, max_new_tokens=new_tokens, temperature=0, ignore_eos=True)
+        assert all(len(result.token_ids) == new_tokens for result in results)
+
+    if workload.kind == "offline":
+        # A new engine each time, so that taking the cache and recording graphs count. Kernels are compiled by then.
+        return seconds(lambda: run(Engine(model, progress=False), workload.new_tokens), 1)
+    engine = Engine(model, progress=False)
+    whole = seconds(lambda: run(engine, workload.new_tokens))
+    return whole - seconds(lambda: run(engine, 1)) if workload.kind == "decode" else whole
+
+
+def transformers_model(fields: dict[str, Any], device: torch.device, dtype: torch.dtype) -> Any:
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(fields), eos_token_id=None, pad_token_id=0)
+    with torch.device(device):
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+
+
+def transformers_seconds(model: Any, workload: Workload, *, compiled: bool = False) -> float:
+    prompts = workload.prompts(model.config.vocab_size)
+    batch_size = _PEER_BATCH_ELEMENTS // model.config.hidden_size
+    first_token_at: list[float] = []
+
+    def note_first_token(input_ids: Tensor, scores: Tensor) -> Tensor:
+        if not first_token_at:
+            synchronize()
+            first_token_at.append(time.perf_counter())
+        return scores
+
+    def run() -> float:
+        first_token_at.clear()
+        start = time.perf_counter()
+        for index in range(0, len(prompts), batch_size):
+            rows = [torch.tensor(prompt) for prompt in prompts[index : index + batch_size]]
+            ids = torch.nn.utils.rnn.pad_sequence(rows, True, -1, "left").to(model.device)
+            model.generate(
+                ids.clamp(min=0),
+                attention_mask=(ids >= 0).long(),
+                max_new_tokens=workload.new_tokens,
+                do_sample=False,
+                logits_processor=[note_first_token],
+                cache_implementation="static" if compiled else None,
+            )
+        synchronize()
+        return time.perf_counter() - (first_token_at[0] if workload.kind == "decode" else start)
+
+    if workload.kind == "offline":
+        # cuDNN attention builds a plan for each new length, which only slows a call that sees each length once.
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+            return run()
+    return statistics.median([run() for _ in range(5 if compiled else 4)][-3:])

@@ -1,0 +1,5 @@
+defaults:
+  - model: pretrained
+  - sampling: checkpoint
+  - engine: default
+  - _self_

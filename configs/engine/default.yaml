@@ -1,0 +1,3 @@
+defaults:
+  - schema
+  - _self_

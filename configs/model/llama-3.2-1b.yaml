@@ -1,0 +1,5 @@
+defaults:
+  - schema
+  - _self_
+
+source: meta-llama/Llama-3.2-1B

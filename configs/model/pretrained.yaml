@@ -1,0 +1,4 @@
+# Any checkpoint: set model.source.
+defaults:
+  - schema
+  - _self_

@@ -1,0 +1,5 @@
+defaults:
+  - schema
+  - _self_
+
+source: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -1,0 +1,5 @@
+defaults:
+  - schema
+  - _self_
+
+source: HuggingFaceTB/SmolLM2-360M-Instruct

@@ -1,0 +1,4 @@
+# The checkpoint's generation_config.json decides.
+defaults:
+  - schema
+  - _self_

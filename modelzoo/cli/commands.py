@@ -1,0 +1,101 @@
+"""The subcommands."""
+
+from __future__ import annotations
+
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import modelzoo
+from modelzoo.cli.records import Record, read_records, record_writer, with_results
+from modelzoo.cli.settings import compose_settings
+
+if TYPE_CHECKING:
+    from modelzoo.models import CausalLM
+    from modelzoo.runtime import Engine
+
+Settings = dict[str, dict[str, Any]]
+
+
+def generate(arguments: Namespace, overrides: Sequence[str]) -> None:
+    settings, records = compose_settings(overrides), read_records(arguments)
+    _answer(arguments, settings, records, [record["prompt"] for record in records])
+
+
+def chat(arguments: Namespace, overrides: Sequence[str]) -> None:
+    settings = compose_settings(overrides)
+    system = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
+    if not (arguments.prompt or arguments.input or arguments.output) and sys.stdin.isatty():
+        return _converse(_engine(settings), system, settings["sampling"] | {"stop": arguments.stop})
+    records = read_records(arguments)
+    turns = [record.get("messages") or [{"role": "user", "content": record["prompt"]}] for record in records]
+    _answer(arguments, settings, records, [[*system, *messages] for messages in turns])
+
+
+def score(arguments: Namespace, overrides: Sequence[str]) -> None:
+    settings, records = compose_settings(overrides), read_records(arguments)
+    continuations = [record["continuation"] for record in records if "continuation" in record]
+    if continuations and len(continuations) != len(records):
+        raise ValueError(f'Only {len(continuations)} of {len(records)} lines have a "continuation": give all or none.')
+    with record_writer(arguments.output) as write:
+        scores = _engine(settings).score([record["prompt"] for record in records], continuations or None)
+        write(
+            with_results(record, {"total": result.total, "normalized": result.normalized, **asdict(result)})
+            for record, result in zip(records, scores, strict=True)
+        )
+
+
+def explain(arguments: Namespace, overrides: Sequence[str]) -> None:
+    print(modelzoo.explain(_model(compose_settings(overrides))))
+
+
+def _model(settings: Settings) -> CausalLM:
+    if settings["model"]["parts"]:
+        sys.path.append(os.getcwd())  # Last, so that the folder cannot shadow an installed package.
+    return modelzoo.from_pretrained(**settings["model"])
+
+
+def _engine(settings: Settings) -> Engine:
+    return modelzoo.Engine(_model(settings), **settings["engine"])
+
+
+def _answer(arguments: Namespace, settings: Settings, records: list[Record], prompts: list[Any]) -> None:
+    """One answer streams as plain text. Several, or any from or to a file, are JSON lines."""
+    options = settings["sampling"] | {"stop": arguments.stop}
+    n = options.pop("n")
+    if len(records) == n == 1 and arguments.input is None and arguments.output is None:
+        _print_stream(_engine(settings).stream(prompts[0], **options))
+        return
+    with record_writer(arguments.output) as write:
+        engine = _engine(settings)
+        results = (engine.chat if arguments.command == "chat" else engine.generate)(prompts, n=n, **options)
+        write(with_results(records[index // n], asdict(result)) for index, result in enumerate(results))
+
+
+def _converse(engine: Engine, messages: list[dict[str, str]], options: dict[str, Any]) -> None:
+    if options.pop("n") != 1:
+        raise ValueError("An interactive chat has one answer at a time: sampling.n needs --prompt or --input.")
+    print("Ctrl-D ends the chat.", file=sys.stderr)
+    while True:
+        try:
+            line = input("> ")
+        except EOFError:
+            return print()
+        if line.strip():
+            asked = [*messages, {"role": "user", "content": line}]
+            try:
+                messages = [*asked, {"role": "assistant", "content": _print_stream(engine.stream(asked, **options))}]
+            except ValueError as error:  # Such as a message past the context length; the conversation stays.
+                print(f"modelzoo: error: {error}", file=sys.stderr)
+
+
+def _print_stream(chunks: Iterable[str]) -> str:
+    text = ""
+    for chunk in chunks:
+        print(chunk, end="", flush=True)
+        text += chunk
+    print()
+    return text

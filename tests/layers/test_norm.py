@@ -1,0 +1,99 @@
+import pytest
+import torch
+import torch.distributed as dist
+from transformers.models.gemma.modeling_gemma import GemmaRMSNorm as ReferenceGemmaNorm
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+from modelzoo.layers import Embedding, Gemma3RMSNorm, GemmaRMSNorm, LayerNorm, LogitsProcessor, RMSNorm
+from tests.support import DEVICE, native, noisy, randn
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (RMSNorm(64, cast_x_before_out_mul=True), LlamaRMSNorm(64)),
+        (GemmaRMSNorm(64), ReferenceGemmaNorm(64)),
+        (Gemma3RMSNorm(64), ReferenceGemmaNorm(64)),
+    ],
+    ids=["llama", "gemma", "gemma3"],
+)
+def test_same_bits_as_transformers(ours, theirs, dtype):
+    ours.to(dtype).load_state_dict(noisy(theirs).to(dtype).state_dict())
+    x = torch.randn(9, 64).to(dtype)
+    assert torch.equal(ours(x), theirs(x))
+
+
+def test_gemma_embedding_scale_is_rounded_to_the_weights_dtype():
+    embedding = Embedding(3, 512, scale=3072**0.5).bfloat16()
+    assert torch.equal(embedding(torch.arange(3)), embedding.weight * 55.5)
+
+
+def test_variance_over_leading_features():
+    torch.testing.assert_close(RMSNorm(3, 0.0, 2)(torch.tensor([2.0, -2.0, 8.0])), torch.tensor([1.0, -1.0, 4.0]))
+
+
+@pytest.mark.parametrize(
+    ("options", "dtypes"),
+    [
+        ({}, (torch.bfloat16, torch.bfloat16)),
+        ({"cast_x_before_out_mul": True, "weight_dtype": torch.float32}, (torch.bfloat16, torch.bfloat16)),
+        ({"fp32_residual": True}, (torch.bfloat16, torch.float32)),
+        ({"override_orig_dtype": torch.float16}, (torch.float16, torch.float16)),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("rows", [0, 2])
+def test_output_dtypes(options, dtypes, rows):
+    x = torch.ones(rows, 4, dtype=torch.bfloat16)
+    assert tuple(output.dtype for output in RMSNorm(4, **options)(x, x)) == dtypes
+
+
+def test_layer_norm_computes_in_its_dtype_and_holds_only_what_it_uses():
+    norm, x = noisy(LayerNorm(8)), torch.randn(3, 8).bfloat16()
+    assert torch.equal(norm(x), torch.layer_norm(x.float(), (8,), norm.weight, norm.bias, 1e-6).bfloat16())
+    assert list(LayerNorm(8, bias=False).state_dict()) == ["weight"]
+    assert not LayerNorm(8, elementwise_affine=False).state_dict()
+    assert not RMSNorm(8, has_weight=False).state_dict()
+
+
+@pytest.mark.parametrize("cls", [RMSNorm, GemmaRMSNorm])
+@pytest.mark.parametrize("call", [native, lambda layer, *args: layer(*args)], ids=["native", "kernel"])
+def test_bad_inputs(cls, call, kernels):
+    norm, x = cls(8).to(DEVICE), randn(2, 8)
+    for arguments, message in (
+        ((x[:, :7],), "width 8"),
+        ((x, None, x), "needs a residual"),
+        ((x, x[:1]), "residual has"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            call(norm, *arguments)
+
+
+def test_allreduce_fusion_on_one_rank_is_forward():
+    norm, x = noisy(RMSNorm(8)), torch.randn(2, 8)
+    torch.testing.assert_close(norm.forward_with_allreduce_fusion(x, x), norm(x, x))
+    torch.testing.assert_close(norm.forward_with_allreduce_fusion(x), norm(x))
+
+
+def check_on_two_ranks(rank, rendezvous):
+    dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=2)
+    torch.manual_seed(0)
+    shares, residual = torch.randn(3, 2, 8), torch.randn(3, 8)
+    kept = shares.clone()
+    for cls in (RMSNorm, GemmaRMSNorm):
+        norm = noisy(cls(8, group=dist.group.WORLD))
+        fused = norm.forward_with_allreduce_fusion
+        torch.testing.assert_close(fused(shares[:, rank], residual), norm(shares.sum(1), residual))
+        torch.testing.assert_close(fused(shares[:, rank]), norm(shares.sum(1)))
+    assert torch.equal(shares, kept)
+
+    head = torch.randn(12, 8)
+    processor = LogitsProcessor(11, group=dist.group.WORLD)
+    torch.testing.assert_close(processor(residual, lambda x: x @ head.chunk(2)[rank].T), residual @ head[:11].T)
+    dist.destroy_process_group()
+
+
+def test_reduction_and_vocabulary_shards_on_two_ranks(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.multiprocessing.spawn(check_on_two_ranks, (tmp_path / "rendezvous",), nprocs=2)

@@ -1,0 +1,172 @@
+"""When decode steps are recorded and replayed. Without a GPU, a stand-in recorder checks the bookkeeping."""
+
+import pytest
+import torch
+
+import modelzoo
+from modelzoo import Engine
+from modelzoo.layers import Attention, RMSNorm
+from modelzoo.platforms import current_platform, use_platform
+from tests.support import ON_GPU, assert_follows, random_prompts
+
+SETTINGS = {"scale": 1.0}
+
+
+class Scaled(RMSNorm):
+    alpha = 1.0
+
+    def forward_native(self, x):
+        return super().forward_native(x) * self.alpha * SETTINGS["scale"]
+
+
+class StandInRecorder:
+    def __init__(self, device):
+        pass
+
+    def record(self, step, *, refuse_waits):
+        step()
+        return step
+
+
+@pytest.fixture
+def recorded(triton_platform, monkeypatch):
+    """One entry for each graph that has been recorded: how often it has been replayed."""
+    counts = []
+
+    class Counting(current_platform().graph_recorder or StandInRecorder):
+        def record(self, step, **options):
+            replay, index = super().record(step, **options), len(counts)
+            counts.append(0)
+
+            def counted():
+                counts[index] += 1
+                return replay()
+
+            return counted
+
+    monkeypatch.setattr(current_platform(), "graph_recorder", Counting)
+    return counts
+
+
+def small(tiny, **parts):
+    return modelzoo.from_pretrained(tiny, parts=parts, overrides=None if ON_GPU else {"num_hidden_layers": 1})
+
+
+def check(engine, prompts=([1, 2],), max_new_tokens=4):
+    results = engine.generate(prompts, max_new_tokens=max_new_tokens)
+    with use_platform("native"):
+        assert_follows(engine.model, prompts, results)
+
+
+def test_graphs_outlast_calls_and_in_place_updates_but_not_other_changes(tiny, recorded):
+    model = small(tiny)
+    engine = Engine(model)
+    check(engine)
+    model.model.norm.weight.data.mul_(2)
+    check(engine)
+    assert recorded == [5]
+    model.model.norm.variance_epsilon = 9.0
+    check(engine)
+    model.model.norm.weight.data = model.model.norm.weight.data.flip(0)
+    check(engine)
+    assert recorded == [5, 2, 2]
+
+
+def test_a_padded_batch_shares_its_buckets_graph(tiny, recorded):
+    check(Engine(small(tiny)), random_prompts(1, 5, 2, 3), [4, 2, 4, 4])
+    assert recorded == [2]
+
+
+def test_running_ahead_with_early_stops_preemption_and_penalties(tiny, recorded):
+    model, prompts = small(tiny), random_prompts(3, 2, 4, 1, 6)
+    options = {
+        "max_new_tokens": 7,
+        "temperature": 1.0,
+        "seed": 0,
+        "repetition_penalty": 1.3,
+        "stop_token_ids": range(12),
+    }
+    with use_platform("native"):
+        expected = Engine(model).generate(prompts, **options)
+    assert not recorded
+    actual = Engine(model, block_size=2, kv_cache_tokens=18, max_batch_tokens=5).generate(prompts, **options)
+    assert recorded
+    assert {result.finish_reason for result in expected} == {"stop", "length"}
+    assert [result.token_ids for result in actual] == [result.token_ids for result in expected]
+
+
+def test_a_subclass_gets_graphs_that_never_go_stale(tiny, recorded, monkeypatch):
+    engine = Engine(small(tiny, norm=Scaled))
+    check(engine)
+    engine.model.model.norm.alpha = 3.0
+    check(engine)
+    monkeypatch.setitem(SETTINGS, "scale", 0.5)
+    check(engine)
+    assert recorded == [2, 2, 2]
+
+
+def test_a_patched_built_in_class_counts_as_a_change(tiny, recorded, monkeypatch):
+    engine = Engine(small(tiny))
+    check(engine)
+    monkeypatch.setattr(RMSNorm, "forward", lambda self, x: 2 * self.forward_native(x))
+    check(engine)
+    monkeypatch.undo()
+    check(engine)
+
+
+def test_a_hook_switches_graphs_off_until_it_is_removed(tiny, recorded):
+    engine = Engine(small(tiny))
+    with engine.model.model.layers[0].mlp.register_forward_hook(lambda _, args, out: -out):
+        check(engine)
+        assert "model.layers.0.mlp has a hook" in str(modelzoo.explain(engine.model))
+    assert not recorded
+    check(engine)
+    assert recorded
+
+
+class OptsOut(RMSNorm):
+    capturable = False
+
+
+class Counts(RMSNorm):
+    calls = 0
+
+    def forward_native(self, x):
+        self.calls += 1
+        return super().forward_native(x)
+
+
+class Waits(RMSNorm):
+    def forward_native(self, x):
+        return super().forward_native(x) * (1 if x.isfinite().all().item() else 0)
+
+
+class ReadsLengths(Attention):
+    def forward(self, q, k, v, batch=None):
+        assert batch is None or batch.num_tokens > 0
+        return super().forward(q, k, v, batch)
+
+
+@pytest.mark.parametrize("part", [OptsOut, Counts, ReadsLengths, pytest.param(Waits, marks=pytest.mark.gpu)])
+def test_code_that_a_graph_would_falsify_runs_eagerly(tiny, recorded, part):
+    engine = Engine(small(tiny, **{part.slot: part}))
+    check(engine, max_new_tokens=5)
+    assert not recorded
+    if part is Counts:
+        assert engine.model.model.norm.calls == 5 + 1  # One more for the check itself.
+    assert torch.randn(4, device=engine.model.device).isfinite().all()
+    check(Engine(small(tiny)))
+    assert recorded
+
+
+@pytest.mark.gpu
+def test_device_memory_comes_back_when_the_engine_is_deleted(model):
+    def run():
+        engine = Engine(model, block_size=1 << 16)
+        engine.generate(random_prompts(*[3] * 20), max_new_tokens=6)
+        return torch.cuda.memory_reserved()
+
+    run()
+    before = torch.cuda.memory_reserved()
+    assert all(run() > before + 5e8 for _ in range(4))
+    assert torch.cuda.memory_reserved() <= before
