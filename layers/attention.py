@@ -67,6 +67,8 @@ class Attention(TritonOp):
 
     @kernel(backward=True)
     def forward_cpu(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch = None) -> Tensor:
+        if isinstance(batch, RaggedBatch) and batch.finalized and _decodes_at_like_lengths(batch):
+            return _fused_decode(self, q, k, v, batch)
         return _attend(_fused_attention, self, q, k, v, batch)
 
     def decline_cuda(
@@ -200,3 +202,26 @@ def _fused_attention(
         enable_gqa=layer.num_heads != layer.num_kv_heads,
     )
     return (out if blind is None else out.masked_fill(blind, 0)).transpose(1, 2)
+
+
+def _decodes_at_like_lengths(batch: RaggedBatch) -> bool:
+    lengths = [sequence.length for sequence in batch.sequences]
+    return (
+        batch.is_decode and 0 < len(lengths) == len(batch.token_ids) and max(lengths) * len(lengths) < 3 * sum(lengths)
+    )
+
+
+def _fused_decode(layer: Attention, q: Tensor, k: Tensor, v: Tensor, batch: RaggedBatch) -> Tensor:
+    """All the sequences in one call, padded to the longest."""
+    check_inputs(layer, q, k, v, batch)
+    cache = update_cache(layer, k, v, batch)
+    slots, visible = batch.decode_slots(cache.group, layer.sliding_window)
+    keys, values = (
+        stored.index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2).to(q.dtype)
+        for stored in (cache.keys, cache.values)
+    )
+    # The heads that share a key go in as that head's queries, so that it is read once.
+    grouped = q.unflatten(1, (layer.num_kv_heads, -1))
+    return F.scaled_dot_product_attention(grouped, keys, values, visible[:, None, None], scale=layer.scale).flatten(
+        1, 2
+    )

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from modelzoo.layers.batch import RaggedBatch
-from modelzoo.layers.op import MultiPlatformOp, widen
+from modelzoo.layers.op import MultiPlatformOp, TritonOp, widen
 
 Head = Callable[[Tensor], Tensor]
 
@@ -31,6 +31,26 @@ class PromptScores(NamedTuple):
     means: Tensor
 
 
+class Logprobs(TritonOp):
+    """The exact log-softmax, in fp32, of `logits` `[rows, vocabulary]` at one target per row.
+
+    Returns it and each row's likeliest token, which is also the default target.
+    """
+
+    def forward_native(self, logits: Tensor, targets: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        likeliest = logits.argmax(-1)
+        chosen = likeliest if targets is None else targets.long()
+        return widen(logits).log_softmax(-1).gather(-1, chosen[:, None])[:, 0], likeliest
+
+    def decline_cuda(self, logits: Tensor, *args: Any, **kwargs: Any) -> str | None:
+        return super().decline_cuda(logits)
+
+    def forward_cuda(self, logits: Tensor, targets: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        from modelzoo.platforms.triton.logprobs import token_logprobs
+
+        return token_logprobs(logits, targets)
+
+
 class LogitsProcessor(MultiPlatformOp):
     """Projects hidden states through the model's head: `processor(hidden, head, batch)`.
 
@@ -45,6 +65,7 @@ class LogitsProcessor(MultiPlatformOp):
         self.vocab_size = vocab_size
         self.soft_cap = soft_cap
         self.group = group
+        self.logprobs = Logprobs()
 
     def forward_native(self, hidden: Tensor, head: Head, batch: RaggedBatch | None = None) -> Tensor:
         if batch is not None and not batch.is_decode and not batch.all_logits:
@@ -62,8 +83,9 @@ class LogitsProcessor(MultiPlatformOp):
     def token_logprobs(self, hidden: Tensor, head: Head, targets: Tensor) -> TokenLogprobs:
         """The log-probability that each row of `hidden` gives its target, a slice of rows at a time."""
         rows = max(1, _LOGITS_PER_SLICE // self.vocab_size)
-        slices = [logprobs_of(self(h, head), t) for h, t in zip(hidden.split(rows), targets.split(rows), strict=True)]
-        return TokenLogprobs(*map(torch.cat, zip(*slices, strict=True)))
+        slices = [self.logprobs(self(h, head), t) for h, t in zip(hidden.split(rows), targets.split(rows), strict=True)]
+        logprobs, likeliest = map(torch.cat, zip(*slices, strict=True))
+        return TokenLogprobs(logprobs, likeliest == targets)
 
     def score_prompts(self, hidden: Tensor, head: Head, batch: RaggedBatch) -> PromptScores:
         """Score the whole prompts that `batch` holds."""
@@ -73,13 +95,6 @@ class LogitsProcessor(MultiPlatformOp):
         per_prompt = [logprobs[sequence.rows][:-1] for sequence in batch.sequences]
         means = [values.sum() / max(len(values), 1) for values in per_prompt]
         return PromptScores(per_prompt, torch.stack(means) if means else logprobs[:0])
-
-
-def logprobs_of(logits: Tensor, targets: Tensor) -> TokenLogprobs:
-    """The exact log-softmax, in fp32, of `logits` `[rows, vocabulary]` at one target per row."""
-    targets = targets.long()
-    logprobs = widen(logits).log_softmax(-1).gather(-1, targets[:, None])[:, 0]
-    return TokenLogprobs(logprobs, logits.argmax(-1) == targets)
 
 
 def soft_capped(x: Tensor, cap: float | None) -> Tensor:

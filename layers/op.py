@@ -129,7 +129,8 @@ def needs_gradient(layer: nn.Module, *inputs: Any) -> bool:
     if any(parameter.requires_grad for parameter in layer.parameters()):
         return True
     # Plain attributes count too: pruning and hypernetworks put computed tensors there.
-    candidates = (*tree_leaves(inputs), *layer.buffers(), *vars(layer).values())
+    attributes = () if torch.compiler.is_compiling() else vars(layer).values()
+    candidates = (*tree_leaves(inputs), *layer.buffers(), *attributes, getattr(layer, "weight", None))
     return any(isinstance(value, Tensor) and value.requires_grad for value in candidates)
 
 

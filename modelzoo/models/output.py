@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from modelzoo.layers import LogitsProcessor
-from modelzoo.layers.logits import TokenLogprobs, logprobs_of
+from modelzoo.layers.logits import TokenLogprobs
 
 
 @dataclass
@@ -33,5 +33,6 @@ class CausalLMOutput:
     def token_logprobs(self, rows: Tensor, targets: Tensor) -> TokenLogprobs:
         """The log-probabilities that these rows of the flattened output give `targets`."""
         if self._logits is not None:  # A hook or a subclass may have edited them.
-            return logprobs_of(self._logits.flatten(0, -2)[rows], targets)
+            logprobs, likeliest = self.processor.logprobs(self._logits.flatten(0, -2)[rows], targets)
+            return TokenLogprobs(logprobs, likeliest == targets)
         return self.processor.token_logprobs(self.last_hidden_state.flatten(0, -2)[rows], self.head, targets)

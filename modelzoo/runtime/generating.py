@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from modelzoo.layers.logits import logprobs_of
+from modelzoo.layers.logits import Logprobs
 from modelzoo.platforms import platform_for
 from modelzoo.runtime.options import Sampling
 from modelzoo.runtime.results import FinishReason
@@ -58,6 +58,7 @@ class GenerationLoop:
         self._runner = runner
         self._scheduler = scheduler
         self._sampling = sampling
+        self._logprobs = Logprobs()
         self._in_flight: _Step | None = None
 
     def advance(self) -> list[GenerationRequest]:
@@ -92,10 +93,13 @@ class GenerationLoop:
 
     def _choose(self, logits: Tensor, requests: list[GenerationRequest]) -> tuple[Tensor, Tensor]:
         sampling, adjusted, seen = self._sampling, logits, None
-        if sampling.repetition_penalty != 1 and requests:
+        if not requests or (sampling.temperature == 0 and sampling.repetition_penalty == 1):
+            logprobs, tokens = self._logprobs(logits)
+            return tokens, logprobs
+        if sampling.repetition_penalty != 1:
             seen = torch.stack([self._seen(request, logits) for request in requests])
             adjusted = penalize(logits.float(), seen, sampling.repetition_penalty)
-        if sampling.temperature == 0 or not requests:
+        if sampling.temperature == 0:
             tokens = adjusted.argmax(-1)
         else:
             uniforms = [request.rng.random() for request in requests if request.rng is not None]
@@ -103,7 +107,7 @@ class GenerationLoop:
         if seen is not None:
             for request, mask in zip(requests, seen.scatter_(-1, tokens[:, None], True), strict=True):
                 request.seen = mask
-        return tokens, logprobs_of(logits, tokens).logprobs
+        return tokens, self._logprobs(logits, tokens)[0]
 
     def _seen(self, request: GenerationRequest, logits: Tensor) -> Tensor:
         if request.seen is not None:

@@ -108,12 +108,15 @@ def _merge_kernel(
 def _tiling(target: Target, dim_tile: int, dtype: torch.dtype) -> dict[str, int]:
     """Key tiles small enough that several programs share a multiprocessor and hide each other's loads."""
     key_tile = clamp(16384 // (dim_tile * dtype.itemsize), 16, 64)
-    return {"KEY_TILE": key_tile, "num_warps": 4, "num_stages": 3 if target.shared_memory > 128 * 1024 else 2}
+    if dtype == torch.float32 or target.shared_memory < 128 * 1024:
+        return {"KEY_TILE": key_tile, "num_warps": 4, "num_stages": 2}
+    # A key's address is itself loaded, from the block table, so two tiles in flight take five stages.
+    return {"KEY_TILE": key_tile, "num_warps": 2 if dim_tile <= 128 else 4, "num_stages": 5}
 
 
 def _splits(target: Target, programs: int) -> int:
     """Into how many parts to cut each sequence, so that a small batch still fills the device."""
-    return clamp(2 * target.multiprocessors // max(programs, 1), 1, _MAX_SPLITS)
+    return clamp(ceil_div(target.multiprocessors * 15 // 16, max(programs, 1)), 1, _MAX_SPLITS)
 
 
 @operator(writes=("out",))
@@ -155,5 +158,5 @@ def decode_attention(
     if splits > 1:
         launch(
             _merge_kernel, (rows * heads,), partials, log_masses, out, splits,
-            HEAD_DIM=head_dim, DIM_TILE=dim_tile, SPLIT_TILE=_MAX_SPLITS,
+            HEAD_DIM=head_dim, DIM_TILE=dim_tile, SPLIT_TILE=_MAX_SPLITS, num_warps=2,
         )  # fmt: skip

@@ -113,7 +113,9 @@ def _tiling(target: Target, dim_tile: int, dtype: torch.dtype) -> dict[str, int]
     if dtype == torch.float32:  # Exact products run outside the matrix units, from registers.
         return {"QUERY_TILE": 32, "KEY_TILE": 32 if dim_tile <= 128 else 16, "num_warps": 8, "num_stages": 1}
     row_bytes = dim_tile * dtype.itemsize
-    for queries, keys, stages in ((128, 64, 3), (128, 64, 2), (64, 32, 2), (32, 32, 1)):
+    # Wide heads need the registers that many queries would take, and gain more from two programs per multiprocessor.
+    first = (128, 64, 5) if dim_tile <= 64 else (64, 64, 3)
+    for queries, keys, stages in (first, (128, 64, 2), (64, 32, 2), (32, 32, 1)):
         if (queries + 2 * keys * stages) * row_bytes < 0.9 * target.shared_memory:
             break
     return {"QUERY_TILE": queries, "KEY_TILE": keys, "num_warps": 8 if queries == 128 else 4, "num_stages": stages}

@@ -23,6 +23,7 @@ from modelzoo.layers import (
     SiluAndMul,
     TokenAttention,
 )
+from modelzoo.layers.logits import Logprobs
 from modelzoo.platforms import strict, use_platform
 from modelzoo.platforms.triton import launch
 from tests.support import InterpreterPlatform
@@ -48,6 +49,7 @@ def attend(layer, dtype):
 def run_every_kernel():
     x = torch.zeros(3, 4096, dtype=torch.bfloat16)
     RMSNorm(4096, cast_x_before_out_mul=True)(x, x, x)
+    Logprobs()(x, torch.zeros(3, dtype=torch.int64))
     LayerNorm(20000)(torch.zeros(2, 20000))
     for activation in (SiluAndMul(), GeluAndMul(), GeluAndMul("tanh")):
         activation(x)

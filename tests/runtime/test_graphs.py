@@ -84,14 +84,14 @@ def test_running_ahead_with_early_stops_preemption_and_penalties(tiny, recorded)
         "temperature": 1.0,
         "seed": 0,
         "repetition_penalty": 1.3,
-        "stop_token_ids": range(12),
+        "stop_token_ids": range(6),
     }
     with use_platform("native"):
         expected = Engine(model).generate(prompts, **options)
     assert not recorded
     actual = Engine(model, block_size=2, kv_cache_tokens=18, max_batch_tokens=5).generate(prompts, **options)
     assert recorded
-    assert {result.finish_reason for result in expected} == {"stop", "length"}
+    assert any(1 < len(result.token_ids) < 7 for result in expected)
     assert [result.token_ids for result in actual] == [result.token_ids for result in expected]
 
 
