@@ -4,9 +4,12 @@ from modelzoo.layers.activation import GeluAndMul, SiluAndMul
 from modelzoo.layers.attention import Attention
 from modelzoo.layers.batch import PaddedBatch, RaggedBatch
 from modelzoo.layers.embedding import Embedding
+from modelzoo.layers.experts import Experts
 from modelzoo.layers.kv_cache import CacheWrite, PagedKVCache
 from modelzoo.layers.linear import Linear, Packing
 from modelzoo.layers.logits import LogitsProcessor
+from modelzoo.layers.mlp import MLP, GatedMLP
+from modelzoo.layers.moe import MoE, TopKRouter
 from modelzoo.layers.norm import Gemma3RMSNorm, GemmaRMSNorm, LayerNorm, RMSNorm
 from modelzoo.layers.op import FallbackError, MultiPlatformOp, kernel
 from modelzoo.layers.rope import RotaryEmbedding, Rotation
@@ -15,16 +18,20 @@ from modelzoo.layers.swappable import Swappable
 from modelzoo.layers.token_attention import TokenAttention
 
 __all__ = [
+    "MLP",
     "Attention",
     "CacheWrite",
     "Embedding",
+    "Experts",
     "FallbackError",
+    "GatedMLP",
     "GeluAndMul",
     "Gemma3RMSNorm",
     "GemmaRMSNorm",
     "LayerNorm",
     "Linear",
     "LogitsProcessor",
+    "MoE",
     "MultiPlatformOp",
     "Packing",
     "PaddedBatch",
@@ -37,5 +44,6 @@ __all__ = [
     "SlotTable",
     "Swappable",
     "TokenAttention",
+    "TopKRouter",
     "kernel",
 ]

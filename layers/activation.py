@@ -5,20 +5,30 @@ from typing import Literal
 import torch.nn.functional as F
 from torch import Tensor
 
-from modelzoo.layers.op import TritonOp
+from modelzoo.layers.gradients import differentiable
+from modelzoo.layers.op import TritonOp, kernel
+
+#: The activations that `config.json` may name, and what each one is.
+ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
 
 
 class SiluAndMul(TritonOp):
     """`silu(gate) * up`, where the input's last dimension holds `gate` and then `up`."""
 
     def forward_native(self, x: Tensor) -> Tensor:
-        gate, up = _checked(x).tensor_split(2, dim=-1)
-        return F.silu(gate) * up
+        return gated(x, "silu")
 
+    @kernel(backward=True)
     def forward_cuda(self, x: Tensor) -> Tensor:
-        from modelzoo.platforms.triton.activation import gated_activation
-
-        return gated_activation(_checked(x), "silu")
+        return _triton_gated(x, "silu")
 
 
 class GeluAndMul(TritonOp):
@@ -31,16 +41,41 @@ class GeluAndMul(TritonOp):
         self.approximate = approximate
 
     def forward_native(self, x: Tensor) -> Tensor:
-        gate, up = _checked(x).tensor_split(2, dim=-1)
-        return F.gelu(gate, approximate=self.approximate) * up
+        return gated(x, "gelu_tanh" if self.approximate == "tanh" else "gelu")
 
+    @kernel(backward=True)
     def forward_cuda(self, x: Tensor) -> Tensor:
-        from modelzoo.platforms.triton.activation import gated_activation
-
-        return gated_activation(_checked(x), "gelu_tanh" if self.approximate == "tanh" else "gelu")
+        return _triton_gated(x, "gelu_tanh" if self.approximate == "tanh" else "gelu")
 
     def extra_repr(self) -> str:
         return f"approximate={self.approximate!r}"
+
+
+def activation_named(name: str) -> str:
+    """The activation that a config means by `name`: silu, gelu or gelu_tanh."""
+    if name not in ACTIVATIONS:
+        raise ValueError(f"Unsupported activation '{name}' (hidden_act). Supported: {', '.join(ACTIVATIONS)}.")
+    return ACTIVATIONS[name]
+
+
+def activate(x: Tensor, activation: str) -> Tensor:
+    return F.silu(x) if activation == "silu" else F.gelu(x, approximate="none" if activation == "gelu" else "tanh")
+
+
+def gated(x: Tensor, activation: str) -> Tensor:
+    gate, up = _checked(x).tensor_split(2, dim=-1)
+    return activate(gate, activation) * up
+
+
+def _triton_gated(x: Tensor, activation: str) -> Tensor:
+    from modelzoo.platforms.triton.activation import gated_activation, gated_activation_backward
+
+    return differentiable(
+        lambda x: (gated_activation(x, activation),),
+        lambda grads, x: (gated_activation_backward(grads[0], x, activation),),
+        lambda x: gated(x, activation),
+        _checked(x),
+    )[0]
 
 
 def _checked(x: Tensor) -> Tensor:

@@ -9,9 +9,10 @@ from einops import rearrange
 from torch import Tensor
 
 from modelzoo.layers.batch import PaddedBatch, RaggedBatch
+from modelzoo.layers.gradients import differentiable, is_tracked
 from modelzoo.layers.kv_cache import CacheWrite, LayerCache
 from modelzoo.layers.logits import soft_capped
-from modelzoo.layers.op import TritonOp, kernel, needs_gradient, widen
+from modelzoo.layers.op import TritonOp, kernel, widen
 from modelzoo.platforms.triton import MAX_HEAD_DIM
 
 Batch = RaggedBatch | PaddedBatch | None
@@ -74,7 +75,7 @@ class Attention(TritonOp):
     def decline_cuda(
         self, q: Tensor, k: Tensor, v: Tensor, batch: Batch = None, *args: Any, **kwargs: Any
     ) -> str | None:
-        if _trains(self, q, k, v, batch):
+        if _leaves_to_pytorch(self, q, k, v, batch):
             return self.decline_cpu()
         if self.head_dim > MAX_HEAD_DIM:
             return f"the Triton kernels take heads of up to {MAX_HEAD_DIM} features"
@@ -84,16 +85,16 @@ class Attention(TritonOp):
 
     @kernel(backward=True)
     def forward_cuda(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch = None) -> Tensor:
-        if _trains(self, q, k, v, batch):
+        if _leaves_to_pytorch(self, q, k, v, batch):
             return _attend(_fused_attention, self, q, k, v, batch)
 
         from modelzoo.platforms.triton.decode_attention import decode_attention
-        from modelzoo.platforms.triton.prefill_attention import dense_attention, prefill_attention
+        from modelzoo.platforms.triton.prefill_attention import prefill_attention
 
         check_inputs(self, q, k, v, batch)
-        options = (self.scale, self.soft_cap, self.sliding_window)
         if not isinstance(batch, RaggedBatch):
-            return dense_attention(q, k, v, None if batch is None else batch.documents, *options)
+            return _triton_dense(self, q, k, v, None if batch is None else batch.documents)
+        options = (self.scale, self.soft_cap, self.sliding_window)
         cache = update_cache(self, k, v, batch)
         out = q.new_empty(q.shape)
         tensors = (q, cache.keys, cache.values, out, batch.block_tables[cache.group])
@@ -101,7 +102,7 @@ class Attention(TritonOp):
         decode_attention(*tensors, batch.token_to_sequence, batch.positions, batch.cache.block_size, decodes, *options)
         if not batch.is_decode:
             prefill_attention(
-                *tensors, batch.starts, batch.new_lengths, batch.cached_lengths, None, batch.cache.block_size,
+                *tensors, batch.starts, batch.new_lengths, batch.cached_lengths, None, None, batch.cache.block_size,
                 decodes, batch.num_sequences - decodes, batch.max_new_length, *options,
             )  # fmt: skip
             if batch.num_tokens < len(q):
@@ -146,9 +147,38 @@ def visibility(queries: int, keys: int, window: int | None, documents: Tensor | 
     return visible & (documents.clamp(min=0)[:, :, None] == documents[:, None, :])
 
 
-def _trains(layer: Attention, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> bool:
-    drops_out = layer.training and layer.dropout > 0 and not isinstance(batch, RaggedBatch)
-    return drops_out or needs_gradient(layer, q, k, v)
+def _leaves_to_pytorch(layer: Attention, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> bool:
+    """Our kernels have no dropout and no gradient through the cache. For plain causal training, cuDNN is faster."""
+    if isinstance(batch, RaggedBatch):
+        return is_tracked(q, k, v)
+    if layer.training and layer.dropout > 0:
+        return True
+    plain = (
+        batch is None
+        and layer.soft_cap is None
+        and (layer.sliding_window is None or q.shape[1] <= layer.sliding_window)
+    )
+    return plain and q.dtype != torch.float32 and is_tracked(q, k, v)
+
+
+def _triton_dense(layer: Attention, q: Tensor, k: Tensor, v: Tensor, documents: Tensor | None) -> Tensor:
+    from modelzoo.platforms.triton.attention_backward import dense_attention_backward
+    from modelzoo.platforms.triton.prefill_attention import dense_attention
+
+    options = (layer.scale, layer.soft_cap, layer.sliding_window)
+
+    def backward(grads: Any, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_masses: Tensor) -> Any:
+        results = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+        dense_attention_backward(grads[0], q, k, v, out, log_masses, documents, *results, *options)
+        return results
+
+    return differentiable(
+        lambda q, k, v: dense_attention(q, k, v, documents, *options),
+        backward,
+        lambda q, k, v: _reference_attention(layer, q, k, v, documents, 0.0),
+        *(q, k, v),
+        keeps_outputs=True,
+    )[0]
 
 
 def _attend(dense: Callable[..., Tensor], layer: Attention, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:

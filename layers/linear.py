@@ -19,7 +19,8 @@ class Packing:
     """The projections that one linear layer holds, in order, by their checkpoint names and widths.
 
     The module that owns the layer lists it in `packings`, under the layer's attribute name. The checkpoint code reads
-    it there, so the layer itself may be any module with a `weight`.
+    it there, so the layer itself may be any module with a `weight`. Listed under the name of a parameter, it describes
+    each matrix in a stack of experts.
     """
 
     def __init__(self, **widths: int) -> None:

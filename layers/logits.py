@@ -10,12 +10,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from modelzoo.layers.batch import RaggedBatch
-from modelzoo.layers.op import MultiPlatformOp, TritonOp, widen
+from modelzoo.layers.gradients import differentiable, recomputed
+from modelzoo.layers.op import MultiPlatformOp, TritonOp, kernel, widen
 
 Head = Callable[[Tensor], Tensor]
 
 #: Scoring holds this many logits at a time: 256 MiB in fp32.
 _LOGITS_PER_SLICE = 1 << 26
+#: Training takes larger slices, since each one adds a whole matrix to the head's gradient.
+_TRAINING_FACTOR = 4
 
 
 class TokenLogprobs(NamedTuple):
@@ -45,10 +48,23 @@ class Logprobs(TritonOp):
     def decline_cuda(self, logits: Tensor, *args: Any, **kwargs: Any) -> str | None:
         return super().decline_cuda(logits)
 
+    @kernel(backward=True)
     def forward_cuda(self, logits: Tensor, targets: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        from modelzoo.platforms.triton.logprobs import token_logprobs
+        from modelzoo.platforms.triton.logprobs import token_logprobs, token_logprobs_backward
 
-        return token_logprobs(logits, targets)
+        def backward(grads: Any, logits: Tensor, logprobs: Tensor, likeliest: Tensor) -> tuple[Tensor]:
+            out = logits.new_empty(logits.shape)
+            token_logprobs_backward(grads[0], logits, likeliest if targets is None else targets, logprobs, out)
+            return (out,)
+
+        logprobs, likeliest = differentiable(
+            lambda logits: token_logprobs(logits, targets),
+            backward,
+            lambda logits: Logprobs.forward_native(self, logits, targets),
+            logits,
+            keeps_outputs=True,
+        )
+        return logprobs, likeliest
 
 
 class LogitsProcessor(MultiPlatformOp):
@@ -81,9 +97,16 @@ class LogitsProcessor(MultiPlatformOp):
         return soft_capped(logits, self.soft_cap)
 
     def token_logprobs(self, hidden: Tensor, head: Head, targets: Tensor) -> TokenLogprobs:
-        """The log-probability that each row of `hidden` gives its target, a slice of rows at a time."""
-        rows = max(1, _LOGITS_PER_SLICE // self.vocab_size)
-        slices = [self.logprobs(self(h, head), t) for h, t in zip(hidden.split(rows), targets.split(rows), strict=True)]
+        """The log-probability that each row of `hidden` gives its target. Logits exist a slice of rows at a time."""
+
+        def score(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+            return self.logprobs(self(hidden, head), targets)
+
+        trains = torch.is_grad_enabled()
+        rows = max(1, _LOGITS_PER_SLICE * (_TRAINING_FACTOR if trains else 1) // self.vocab_size)
+        *earlier, last = zip(hidden.split(rows), targets.split(rows), strict=True)
+        # The backward pass starts with the last slice, so that one may as well keep its logits.
+        slices = [*(recomputed(score, *pair) if trains else score(*pair) for pair in earlier), score(*last)]
         logprobs, likeliest = map(torch.cat, zip(*slices, strict=True))
         return TokenLogprobs(logprobs, likeliest == targets)
 

@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from modelzoo.layers.gradients import WithTensors, differentiable, is_tracked, needs_gradient
 from modelzoo.layers.op import TritonOp, into, kernel, widen
+from modelzoo.platforms.triton import MAX_NORM_BACKWARD_WIDTH
 
 #: The normed tensor, or with a residual `(normed, sum)`.
 Normed = Tensor | tuple[Tensor, Tensor]
 
 
 class _Norm(TritonOp):
-    slot = "norm"
+    slot: str | None = "norm"
+    weight: Any
+
+    def decline_cuda(self, x: Tensor, *args: Any, **kwargs: Any) -> str | None:
+        if x.ndim and x.shape[-1] > MAX_NORM_BACKWARD_WIDTH and needs_gradient(self, x, args, kwargs):
+            return f"the backward kernel takes rows of up to {MAX_NORM_BACKWARD_WIDTH} features"
+        return super().decline_cuda(x, *args, **kwargs)
 
 
 class _ResidualNorm(_Norm):
@@ -94,7 +102,7 @@ class RMSNorm(_ResidualNorm):
         normed = into(out, normed.to(dtype))
         return normed if residual is None else (normed, total if self.fp32_residual else total.to(dtype))
 
-    @kernel(out=True)
+    @kernel(backward=True, out=True)
     def forward_cuda(
         self,
         x: Tensor,
@@ -105,12 +113,13 @@ class RMSNorm(_ResidualNorm):
     ) -> Normed:
         _check_shapes(self.hidden_size, x, residual, post_residual_addition)
         return _triton_norm(
-            x,
-            self.weight,
+            RMSNorm,
+            self,
             self.variance_epsilon,
             out,
-            residual=residual,
-            addition=post_residual_addition,
+            x,
+            residual,
+            post_residual_addition,
             variance_width=self.variance_size_override,
             round_first=self.cast_x_before_out_mul,
             out_dtype=self.override_orig_dtype,
@@ -147,7 +156,7 @@ class GemmaRMSNorm(_ResidualNorm):
         normed = into(out, (_unit_rms(total, self.variance_epsilon) * (1 + widen(self.weight))).to(x.dtype))
         return normed if residual is None else (normed, total.to(x.dtype))
 
-    @kernel(out=True)
+    @kernel(backward=True, out=True)
     def forward_cuda(
         self,
         x: Tensor,
@@ -158,13 +167,7 @@ class GemmaRMSNorm(_ResidualNorm):
     ) -> Normed:
         _check_shapes(self.hidden_size, x, residual, post_residual_addition)
         return _triton_norm(
-            x,
-            self.weight,
-            self.variance_epsilon,
-            out,
-            residual=residual,
-            addition=post_residual_addition,
-            weight_offset=1.0,
+            GemmaRMSNorm, self, self.variance_epsilon, out, x, residual, post_residual_addition, weight_offset=1.0
         )
 
     def extra_repr(self) -> str:
@@ -187,10 +190,10 @@ class Gemma3RMSNorm(_Norm):
         _check_shapes(self.dim, x)
         return into(out, (_unit_rms(widen(x), self.eps) * (1 + widen(self.weight))).to(x.dtype))
 
-    @kernel(out=True)
+    @kernel(backward=True, out=True)
     def forward_cuda(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
         _check_shapes(self.dim, x)
-        return _triton_norm(x, self.weight, self.eps, out, weight_offset=1.0)
+        return _triton_norm(Gemma3RMSNorm, self, self.eps, out, x, weight_offset=1.0)
 
     def extra_repr(self) -> str:
         return f"{self.dim}, eps={self.eps}"
@@ -231,10 +234,10 @@ class LayerNorm(_Norm):
             return f"the Triton kernel computes in float32, not {self.dtype}"
         return super().decline_cuda(*args, **kwargs)
 
-    @kernel(out=True)
+    @kernel(backward=True, out=True)
     def forward_cuda(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
         _check_shapes(self.hidden_size, x)
-        return _triton_norm(x, self.weight, self.variance_epsilon, out, bias=self.bias, center=True)
+        return _triton_norm(LayerNorm, self, self.variance_epsilon, out, x, bias=self.bias, center=True)
 
     def extra_repr(self) -> str:
         return f"{self.hidden_size}, eps={self.variance_epsilon}"
@@ -265,8 +268,41 @@ def _unit_rms(x: Tensor, eps: float, variance_width: int | None = None) -> Tenso
     return x * torch.rsqrt(measured.square().mean(-1, keepdim=True) + eps)
 
 
-def _triton_norm(x: Tensor, weight: Tensor | None, eps: float, out: Tensor | None, **options: Any) -> Any:
+def _triton_norm(
+    builtin: type[_Norm],
+    layer: _Norm,
+    eps: float,
+    out: Tensor | None,
+    x: Tensor,
+    residual: Tensor | None = None,
+    addition: Tensor | None = None,
+    *,
+    bias: Tensor | None = None,
+    variance_width: int | None = None,
+    center: bool = False,
+    weight_offset: float = 0.0,
+    **rounding: Any,
+) -> Any:
+    """The arithmetic of the class `builtin`, on `layer`'s weights."""
     from modelzoo.platforms.triton.norm import normalize
+    from modelzoo.platforms.triton.norm_backward import normalize_backward
 
-    normed, total = normalize(x, weight, eps, out=out, **options)
-    return into(out, normed if total is None else (normed, total))
+    inputs = (x, residual, addition, layer.weight, bias)
+    shape: dict[str, Any] = {"variance_width": variance_width, "center": center, "weight_offset": weight_offset}
+    destination = None if is_tracked(*inputs) else out
+
+    def forward(x: Tensor, residual: Any, addition: Any, weight: Any, bias: Any) -> tuple[Tensor, ...]:
+        return normalize(x, residual, addition, weight, bias, eps, out=destination, **shape, **rounding)
+
+    def backward(grads: Any, x: Tensor, residual: Any, addition: Any, weight: Any, bias: Any) -> Any:
+        sum_grad = None if residual is None else grads[1]
+        x_grad, weight_grad = normalize_backward(grads[0], sum_grad, x, residual, addition, weight, eps, **shape)
+        term_grads = [None if term is None else x_grad for term in (x, residual, addition)]
+        return *term_grads, weight_grad, None if bias is None else grads[0].sum_to_size(bias.shape)
+
+    def reference(x: Tensor, residual: Any, addition: Any, weight: Any, bias: Any) -> Any:
+        terms = [term for term in (x, residual, addition) if term is not None]
+        return builtin.forward_native(cast(_Norm, WithTensors(layer, weight=weight, bias=bias)), *terms)
+
+    results = differentiable(forward, backward, reference, *inputs)
+    return into(out, results[0] if residual is None else results)

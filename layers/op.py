@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
-from torch.autograd import forward_ad
+from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from modelzoo.layers.gradients import is_transformed, needs_gradient
 from modelzoo.layers.swappable import Swappable
 from modelzoo.platforms import current_platform, platform_for
 from modelzoo.platforms.selection import available_platforms, known_platforms, switches
@@ -43,6 +43,8 @@ class MultiPlatformOp(Swappable):
     native, or None.
     """
 
+    #: Set by a layer that only wires other layers together, and so has no use for a kernel of its own.
+    delegates = False
     _methods: dict[tuple[str, ...], str]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -72,7 +74,9 @@ class MultiPlatformOp(Swappable):
         name = self.method_for(device)
         if name == NATIVE:
             return NATIVE, None
-        if needs_gradient(self, args, kwargs) and not getattr(getattr(self, name), "has_backward", False):
+        if is_transformed():
+            return NATIVE, "a torch.func transform or forward-mode gradient is active"
+        if not getattr(getattr(self, name), "has_backward", False) and needs_gradient(self, args, kwargs):
             return NATIVE, f"a gradient is needed and {name} declares no backward"
         decline = getattr(self, name.replace("forward_", "decline_", 1), None)
         reason = None if decline is None else decline(*args, **kwargs)
@@ -116,22 +120,6 @@ class TritonOp(MultiPlatformOp):
 
     def decline_cuda(self, *args: Any, **kwargs: Any) -> str | None:
         return why_unusable(*args, *kwargs.values())
-
-
-def needs_gradient(layer: nn.Module, *inputs: Any) -> bool:
-    """Whether autograd or a `torch.func` transform is following any of `inputs` or the layer's own tensors."""
-    if forward_ad._current_level >= 0:
-        return True
-    if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
-        return True
-    if not torch.is_grad_enabled():
-        return False
-    if any(parameter.requires_grad for parameter in layer.parameters()):
-        return True
-    # Plain attributes count too: pruning and hypernetworks put computed tensors there.
-    attributes = () if torch.compiler.is_compiling() else vars(layer).values()
-    candidates = (*tree_leaves(inputs), *layer.buffers(), *attributes, getattr(layer, "weight", None))
-    return any(isinstance(value, Tensor) and value.requires_grad for value in candidates)
 
 
 def into(out: Tensor | None, result: Any) -> Any:

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from modelzoo.layers.op import TritonOp, widen
+from modelzoo.layers.gradients import differentiable, is_tracked
+from modelzoo.layers.op import TritonOp, kernel, widen
 from modelzoo.layers.rope_schemes import RopeScheme, read_scheme
 
 
@@ -70,11 +71,24 @@ class RotaryEmbedding(TritonOp):
         _check_shapes(self, q, k, cos, sin)
         return _rotate(q, cos, sin, self.interleaved), _rotate(k, cos, sin, self.interleaved)
 
+    def decline_cuda(self, q: Tensor, k: Tensor, *args: Any, **kwargs: Any) -> str | None:
+        if is_tracked(*args, *kwargs.values()):
+            return "the kernel has no gradient for the angles"
+        return super().decline_cuda(q, k, *args, **kwargs)
+
+    @kernel(backward=True)
     def forward_cuda(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         from modelzoo.platforms.triton.rope import rotate
 
         _check_shapes(self, q, k, cos, sin)
-        return rotate(q, k, cos, sin, self.interleaved)
+        interleaved = self.interleaved
+        q, k = differentiable(
+            lambda q, k, cos, sin: rotate(q, k, cos, sin, interleaved),
+            lambda grads, q, k, cos, sin: (*rotate(grads[0], grads[1], cos, -sin, interleaved), None, None),
+            lambda q, k, cos, sin: (_rotate(q, cos, sin, interleaved), _rotate(k, cos, sin, interleaved)),
+            *(q, k, cos, sin),
+        )
+        return q, k
 
     def extra_repr(self) -> str:
         return f"{self.head_dim}, base={self.base}, scheme={type(self.scheme).__name__}"

@@ -26,6 +26,7 @@ class TokenAttention(Attention):
 
     #: The number of columns changes with every step.
     capturable = False
+    delegates = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -3,8 +3,7 @@
 import os
 import threading
 import warnings
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from functools import cache
 from importlib.metadata import entry_points
 
@@ -104,23 +103,33 @@ def resolve_device(device: torch.device | str | int | None) -> torch.device:
 def use_platform(platform: str | Platform) -> AbstractContextManager[None]:
     """Within the block, serve the platform's device type with it. `"native"` forces the reference path everywhere."""
     if platform == "native":
-        return _switched(native=True)
-    return _switched(native=False, platform=_named(platform) if isinstance(platform, str) else platform)
+        return _Switched(native=True)
+    return _Switched(native=False, platform=_named(platform) if isinstance(platform, str) else platform)
 
 
 def strict(enabled: bool = True) -> AbstractContextManager[None]:
     """Within the block, a layer that has a kernel for its platform and cannot run it raises `FallbackError`."""
-    return _switched(strict=enabled)
+    return _Switched(strict=enabled)
 
 
-@contextmanager
-def _switched(**values: object) -> Iterator[None]:
-    previous = {name: getattr(switches, name) for name in values}
-    vars(switches).update(values)
-    try:
-        yield
-    finally:
-        vars(switches).update(previous)
+def same_switches() -> AbstractContextManager[None]:
+    """Carries this thread's present switches to wherever it is entered."""
+    return _Switched(**vars(switches))
+
+
+class _Switched:
+    """Not a generator, since a retained graph's backward pass enters it again."""
+
+    def __init__(self, **values: object) -> None:
+        self._values = values
+        self._previous: list[dict[str, object]] = []
+
+    def __enter__(self) -> None:
+        self._previous.append(dict(vars(switches)))
+        vars(switches).update(self._values)
+
+    def __exit__(self, *_: object) -> None:
+        vars(switches).update(self._previous.pop())
 
 
 def _named(name: str) -> Platform:

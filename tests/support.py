@@ -1,10 +1,12 @@
 """What the tests share: the device, tiny checkpoints, and transformers as the reference."""
 
+import copy
 import os
 
 import pytest
 import torch
 import transformers
+from torch.utils._pytree import tree_leaves
 
 from modelzoo.layers import PagedKVCache, RaggedBatch
 from modelzoo.platforms import use_platform
@@ -74,6 +76,27 @@ def noisy(module, std=0.2):
 def assert_close(actual, expected, dtype=None):
     tolerance = TOLERANCE[dtype or (actual[0] if isinstance(actual, tuple) else actual).dtype]
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
+
+
+def assert_same_gradients(layer, *inputs, extra=(), order=1):
+    """The layer's gradients of that `order`, for its weights and floating inputs, are the reference path's in fp32."""
+    dtype = inputs[0].dtype
+
+    def gradients(call, layer, inputs):
+        leaves = [x.detach().requires_grad_() for x in inputs]
+        sources = [*leaves, *layer.parameters()]
+        values = tree_leaves(call(layer, *leaves, *extra))
+        torch.manual_seed(1)
+        for remaining in reversed(range(order)):
+            total = sum((y.float() * randn(*y.shape).to(dtype)).sum() for y in values if y.requires_grad)
+            values = torch.autograd.grad(total, sources, create_graph=remaining > 0, materialize_grads=True)
+        return values
+
+    with torch.enable_grad():
+        actual = gradients(lambda layer, *args: layer(*args), layer, inputs)
+        expected = gradients(native, copy.deepcopy(layer).float(), [x.float() for x in inputs])
+    for ours, truth in zip(actual, expected, strict=True):
+        assert (ours - truth).norm() <= TOLERANCE[dtype] * max(truth.norm(), 1)
 
 
 def native(layer, *args, **kwargs):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from modelzoo.layers import MultiPlatformOp, RaggedBatch, TokenAttention
+from modelzoo.layers import MultiPlatformOp, RaggedBatch
 from modelzoo.layers.op import NATIVE
 from modelzoo.models import CausalLM
 from modelzoo.platforms import platform_for, resolve_device, strict
@@ -129,8 +129,8 @@ def _why_no_kernel(layer: MultiPlatformOp, method: str, device: torch.device) ->
         return ""
     if switches.native:
         return "the reference path is forced"
-    if type(layer).forward_native is TokenAttention.forward_native:
-        return "it runs its stages, which choose for themselves"
+    if layer.delegates:
+        return "it calls the layers inside it, which choose for themselves"
     platform = platform_for(device)
     if any(hasattr(layer, name) for name in platform.methods):
         return "its own forward_native overrides the inherited kernel"

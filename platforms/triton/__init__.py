@@ -11,6 +11,8 @@ _INSTALLED = find_spec("triton") is not None
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 MAX_HEAD_DIM = 256
+#: A row and its share of the weight's gradient must fit in registers.
+MAX_NORM_BACKWARD_WIDTH = 16384
 
 
 def why_unusable(*inputs: object) -> str | None:

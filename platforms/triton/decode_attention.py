@@ -19,7 +19,7 @@ from modelzoo.platforms.triton.launch import (
     target_of,
     unit_stride,
 )
-from modelzoo.platforms.triton.online_softmax import NO_SCORE, attend_range, normalized
+from modelzoo.platforms.triton.online_softmax import NO_SCORE, attend_range, log2_mass, normalized
 
 #: The query heads of one KV head share a matrix tile, which has at least this many rows.
 _HEAD_TILE = 16
@@ -78,7 +78,7 @@ def _decode_kernel(
     results = (row * KV_HEADS * GROUP + heads) * splits + split
     tl.store(out + results[:, None] * HEAD_DIM + features, normalized(total, mass), mask)
     if log_masses is not None:
-        tl.store(log_masses + results, peak + tl.log2(tl.where(mass == 0, 1.0, mass)), members < GROUP)
+        tl.store(log_masses + results, log2_mass(peak, mass), members < GROUP)
 
 
 @triton.jit(do_not_specialize=["splits"])

@@ -61,6 +61,40 @@ def _logprob_kernel(
     tl.store(likeliest + row, tl.min(tl.load(winners + tiles, live & (tile_peaks == peak), other=WIDTH - 1)))
 
 
+@triton.jit
+def _logprob_backward_kernel(
+    logits: tl.tensor,
+    targets: tl.tensor,
+    logprobs: tl.tensor,
+    grad: tl.tensor,
+    out: tl.tensor,
+    row_stride: int,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    await_inputs(PDL)
+    TILES: tl.constexpr = (WIDTH + TILE - 1) // TILE
+    row = (tl.program_id(0) // TILES).to(tl.int64)
+    columns = tl.program_id(0) % TILES * TILE + tl.arange(0, TILE)
+    target, incoming = tl.load(targets + row), tl.load(grad + row)
+    logits += row * row_stride
+    above_target = tl.load(logits + columns, columns < WIDTH).to(tl.float32) - tl.load(logits + target).to(tl.float32)
+    outgoing = incoming * ((columns == target).to(tl.float32) - tl.exp(above_target + tl.load(logprobs + row)))
+    # An ignored row may have a target of logit -inf, and its gradient is zero all the same.
+    tl.store(out + row * WIDTH + columns, tl.where(incoming == 0, 0.0, outgoing), columns < WIDTH)
+
+
+@operator(writes=("out",))
+def token_logprobs_backward(grad: Tensor, logits: Tensor, targets: Tensor, logprobs: Tensor, out: Tensor) -> None:
+    logits = unit_stride(logits)
+    rows, width = logits.shape
+    launch(
+        _logprob_backward_kernel, (rows * ceil_div(width, _TILE),),
+        logits, targets.contiguous(), logprobs, grad.contiguous(), out, logits.stride(0), WIDTH=width, TILE=_TILE,
+    )  # fmt: skip
+
+
 @operator(writes=("logprobs", "likeliest"))
 def _token_logprobs(logits: Tensor, targets: Tensor | None, logprobs: Tensor, likeliest: Tensor) -> None:
     logits = unit_stride(logits)

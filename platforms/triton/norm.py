@@ -12,7 +12,7 @@ _MAX_TILE_WIDTH = 16384
 
 
 @triton.jit
-def _load_sum(x: tl.tensor, residual: tl.tensor, addition: tl.tensor, columns: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def load_sum(x: tl.tensor, residual: tl.tensor, addition: tl.tensor, columns: tl.tensor, mask: tl.tensor) -> tl.tensor:
     total = tl.load(x + columns, mask, other=0.0).to(tl.float32)
     if residual is not None:
         total += tl.load(residual + columns, mask, other=0.0).to(tl.float32)
@@ -57,20 +57,20 @@ def _norm_kernel(
     lanes = tl.arange(0, TILE)[None, :]
     ONE_TILE: tl.constexpr = WIDTH <= TILE
     if ONE_TILE:
-        values = _load_sum(x, residual, addition, lanes, live & (lanes < WIDTH))
+        values = load_sum(x, residual, addition, lanes, live & (lanes < WIDTH))
 
     mean = tl.zeros([ROWS, 1], tl.float32)
     if CENTER:
         for start in tl.static_range(0, WIDTH, TILE):
             if not ONE_TILE:
-                values = _load_sum(x, residual, addition, start + lanes, live & (start + lanes < WIDTH))
+                values = load_sum(x, residual, addition, start + lanes, live & (start + lanes < WIDTH))
             mean += tl.sum(values, 1, keep_dims=True)
         mean /= WIDTH
 
     squares = tl.zeros([ROWS, 1], tl.float32)
     for start in tl.static_range(0, VARIANCE_WIDTH, TILE):
         if not ONE_TILE:
-            values = _load_sum(x, residual, addition, start + lanes, live & (start + lanes < WIDTH))
+            values = load_sum(x, residual, addition, start + lanes, live & (start + lanes < WIDTH))
         deviations = tl.where(start + lanes < VARIANCE_WIDTH, values - mean, 0.0)
         squares += tl.sum(deviations * deviations, 1, keep_dims=True)
     scale = tl.rsqrt(squares / VARIANCE_WIDTH + eps)
@@ -79,7 +79,7 @@ def _norm_kernel(
         columns = start + lanes
         mask = live & (columns < WIDTH)
         if not ONE_TILE:
-            values = _load_sum(x, residual, addition, columns, mask)
+            values = load_sum(x, residual, addition, columns, mask)
         normed = (values - mean) * scale
         if ROUND_FIRST:
             normed = normed.to(out.dtype.element_ty).to(tl.float32)
@@ -129,12 +129,12 @@ def _normalize(
 
 def normalize(
     x: Tensor,
+    residual: Tensor | None,
+    addition: Tensor | None,
     weight: Tensor | None,
+    bias: Tensor | None,
     eps: float,
     *,
-    bias: Tensor | None = None,
-    residual: Tensor | None = None,
-    addition: Tensor | None = None,
     variance_width: int | None = None,
     center: bool = False,
     weight_offset: float = 0.0,
@@ -142,7 +142,7 @@ def normalize(
     out_dtype: torch.dtype | None = None,
     sum_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
-) -> tuple[Tensor, Tensor | None]:
+) -> tuple[Tensor, ...]:
     """Normalise `(x + residual) + addition` over its last dimension. Returns that, and the sum if there is one.
 
     `out` is used where its layout and dtype allow; otherwise the result is a new tensor.
@@ -157,4 +157,4 @@ def normalize(
     _normalize(
         x, residual, addition, weight, bias, out, sum_out, eps, variance_width, center, weight_offset, round_first
     )
-    return out, sum_out
+    return (out,) if sum_out is None else (out, sum_out)

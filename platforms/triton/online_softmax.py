@@ -11,6 +11,26 @@ NO_SCORE = tl.constexpr(-1e30)
 
 
 @triton.jit
+def log2_scores(q: tl.tensor, k: tl.tensor, scale: float, SOFT_CAP: tl.constexpr) -> tl.tensor:
+    """Scaled and capped scores, as exponents of 2."""
+    scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+    if SOFT_CAP is None:
+        scores *= scale * LOG2_E
+    else:
+        scores = tanh(scores * (scale / SOFT_CAP)) * (SOFT_CAP * LOG2_E)
+    return scores
+
+
+@triton.jit
+def sees(query_positions: tl.tensor, key_positions: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
+    distance = query_positions[:, None] - key_positions[None, :]
+    visible = distance >= 0
+    if WINDOW is not None:
+        visible &= distance < WINDOW
+    return visible
+
+
+@triton.jit
 def attend_range(
     q: tl.tensor,
     total: tl.tensor,
@@ -54,16 +74,9 @@ def attend_range(
         k = tl.load(keys + slots[:, None] * key_stride + features, readable, other=0.0)
         v = tl.load(values + slots[:, None] * value_stride + features, readable, other=0.0)
 
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-        if SOFT_CAP is None:
-            scores *= scale * LOG2_E
-        else:
-            scores = tanh(scores * (scale / SOFT_CAP)) * (SOFT_CAP * LOG2_E)
+        scores = log2_scores(q, k, scale, SOFT_CAP)
         if MASKED:
-            distance = positions[:, None] - key_positions[None, :]
-            visible = written[None, :] & (distance >= 0)
-            if WINDOW is not None:
-                visible &= distance < WINDOW
+            visible = written[None, :] & sees(positions, key_positions, WINDOW)
             if key_documents is not None:
                 visible &= query_documents[:, None] == tl.load(key_documents + key_positions, written)[None, :]
             scores = tl.where(visible, scores, float("-inf"))
@@ -81,3 +94,9 @@ def attend_range(
 def normalized(total: tl.tensor, mass: tl.tensor) -> tl.tensor:
     """The attention output; zeros for a row that saw no key."""
     return total / tl.where(mass == 0, 1.0, mass)[:, None]
+
+
+@triton.jit
+def log2_mass(peak: tl.tensor, mass: tl.tensor) -> tl.tensor:
+    """The logarithm of the softmax's denominator."""
+    return peak + tl.log2(tl.where(mass == 0, 1.0, mass))

@@ -15,7 +15,7 @@ from modelzoo.platforms.triton.launch import (
     target_of,
     unit_stride,
 )
-from modelzoo.platforms.triton.online_softmax import NO_SCORE, attend_range, normalized
+from modelzoo.platforms.triton.online_softmax import NO_SCORE, attend_range, log2_mass, normalized
 
 
 @triton.jit(do_not_specialize=["first_sequence", "max_new_length", "table_stride"])
@@ -24,6 +24,7 @@ def _prefill_kernel(
     keys: tl.tensor,
     values: tl.tensor,
     out: tl.tensor,
+    log_masses: tl.tensor,
     block_tables: tl.tensor,
     starts: tl.tensor,
     new_lengths: tl.tensor,
@@ -106,6 +107,8 @@ def _prefill_kernel(
         positions, documents, query_documents, scale, SOFT_CAP, WINDOW, True, BLOCK_SIZE, HEAD_DIM, KEY_TILE,
     )  # fmt: skip
     tl.store(out + (rows * HEADS + head) * HEAD_DIM + features, normalized(total, mass), mask)
+    if log_masses is not None:
+        tl.store(log_masses + (first_row + queries) * HEADS + head, log2_mass(peak, mass), queries < new_length)
 
 
 def _tiling(target: Target, dim_tile: int, dtype: torch.dtype) -> dict[str, int]:
@@ -121,7 +124,7 @@ def _tiling(target: Target, dim_tile: int, dtype: torch.dtype) -> dict[str, int]
     return {"QUERY_TILE": queries, "KEY_TILE": keys, "num_warps": 8 if queries == 128 else 4, "num_stages": stages}
 
 
-@operator(writes=("out",))
+@operator(writes=("out", "log_masses"))
 def prefill_attention(
     q: Tensor,
     keys: Tensor,
@@ -132,6 +135,7 @@ def prefill_attention(
     new_lengths: Tensor | None,
     cached_lengths: Tensor | None,
     documents: Tensor | None,
+    log_masses: Tensor | None,
     block_size: int,
     first_sequence: int,
     num_sequences: int,
@@ -151,7 +155,7 @@ def prefill_attention(
     tiling = _tiling(target_of(q.device), dim_tile, q.dtype)
     launch(
         _prefill_kernel, (num_sequences * ceil_div(max_new_length, tiling["QUERY_TILE"]) * heads,),
-        q, keys, values, out, block_tables, starts, new_lengths, cached_lengths, documents,
+        q, keys, values, out, log_masses, block_tables, starts, new_lengths, cached_lengths, documents,
         first_sequence, max_new_length, 0 if block_tables is None else block_tables.stride(0),
         *q.stride()[:2], *keys.stride()[:2], *values.stride()[:2], scale,
         SOFT_CAP=soft_cap, WINDOW=window, BLOCK_SIZE=block_size, HEADS=heads, GROUP=heads // keys.shape[1],
@@ -161,11 +165,15 @@ def prefill_attention(
 
 def dense_attention(
     q: Tensor, k: Tensor, v: Tensor, documents: Tensor | None, scale: float, soft_cap: float | None, window: int | None
-) -> Tensor:
-    """Causal attention over `[batch, tokens, heads, head_dim]`, within `documents` if given; -1 there hides a key."""
-    out = q.new_empty(q.shape)
+) -> tuple[Tensor, Tensor]:
+    """Causal attention over `[batch, tokens, heads, head_dim]`, within `documents` if given; -1 there hides a key.
+
+    Also returns each softmax's log2 denominator, for the backward pass.
+    """
+    out, log_masses = q.new_empty(q.shape), q.new_empty(q.shape[:-1], dtype=torch.float32)
     prefill_attention(
         q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), out, None, None, None, None,
-        None if documents is None else documents.contiguous(), 1, 0, q.shape[0], q.shape[1], scale, soft_cap, window,
+        None if documents is None else documents.contiguous(), log_masses,
+        1, 0, q.shape[0], q.shape[1], scale, soft_cap, window,
     )  # fmt: skip
-    return out
+    return out, log_masses

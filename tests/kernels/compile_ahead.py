@@ -15,6 +15,7 @@ from modelzoo.layers import (
     Attention,
     GeluAndMul,
     LayerNorm,
+    MoE,
     PaddedBatch,
     PagedKVCache,
     RaggedBatch,
@@ -48,8 +49,21 @@ def attend(layer, dtype):
 
 def run_every_kernel():
     x = torch.zeros(3, 4096, dtype=torch.bfloat16)
-    RMSNorm(4096, cast_x_before_out_mul=True)(x, x, x)
-    Logprobs()(x, torch.zeros(3, dtype=torch.int64))
+    with torch.enable_grad():
+        tracked = x.clone().requires_grad_()
+        heads = tracked.view(1, 3, 16, 256)
+        experts = MoE(64, 128, 8, 2).bfloat16()
+        outputs = [
+            RMSNorm(4096, cast_x_before_out_mul=True)(tracked, x, x)[0],
+            LayerNorm(4096)(tracked),
+            Logprobs()(tracked, torch.zeros(3, dtype=torch.int64))[0],
+            Attention(16, 16, 256, soft_cap=50.0)(heads, heads, heads),
+            Attention(32, 32, 128, sliding_window=2)(
+                *[heads.view(1, 3, 32, 128)] * 3, PaddedBatch(x[None, :, 0].int())
+            ),
+            *(experts(tracked.view(-1, 64)[:tokens].repeat(2, 1)[1:]) for tokens in (1, 4, 32, 192)),
+        ]
+        torch.autograd.grad(sum(output.sum() for output in outputs), tracked)
     LayerNorm(20000)(torch.zeros(2, 20000))
     for activation in (SiluAndMul(), GeluAndMul(), GeluAndMul("tanh")):
         activation(x)

@@ -161,8 +161,9 @@ class TestGradientsAreNeverLost:
         norm(randn(3, 8), residual=residual)[1].sum().backward()
         assert residual.grad.eq(1).all()
 
-    def test_for_a_computed_weight(self):
-        parametrized, assigned, source = RMSNorm(8).to(DEVICE), RMSNorm(8).to(DEVICE), randn(8).requires_grad_()
+    @pytest.mark.parametrize("cls", [RMSNorm, DoubledInBoth])
+    def test_for_a_computed_weight(self, cls):
+        parametrized, assigned, source = cls(8).to(DEVICE), cls(8).to(DEVICE), randn(8).requires_grad_()
         parametrize.register_parametrization(parametrized, "weight", nn.Tanh())
         del assigned.weight
         assigned.weight = source * 2
@@ -182,7 +183,7 @@ class TestGradientsAreNeverLost:
         assert_close(*(torch.autograd.grad(out.square().sum(), inputs) for out in (paged, dense)))
 
     def test_frozen_layers_keep_their_kernels(self):
-        assert RMSNorm(8).to(DEVICE).requires_grad_(False).choose(randn(3, 8)) == ("forward_cuda", None)
+        assert DoubledInBoth(8).to(DEVICE).requires_grad_(False).choose(randn(3, 8)) == ("forward_cuda", None)
 
     def test_a_declared_backward_runs_and_is_not_inherited(self):
         class Declared(Everywhere):
@@ -322,8 +323,8 @@ class TestSwitches:
 
     def test_strict_mode_names_the_reason(self, triton_platform):
         with strict():
-            with pytest.raises(FallbackError, match=r"RMSNorm.*gradient"):
-                RMSNorm(8).to(DEVICE)(randn(8))
+            with pytest.raises(FallbackError, match=r"DoubledInBoth.*gradient"):
+                DoubledInBoth(8).to(DEVICE)(randn(8))
             with pytest.raises(FallbackError, match="float64"):
                 SiluAndMul()(randn(8, dtype=torch.float64))
             assert op_with("native")()(randn(8)) == "native"

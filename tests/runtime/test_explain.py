@@ -1,7 +1,7 @@
 import torch
 
 import modelzoo
-from modelzoo.layers import RMSNorm
+from modelzoo.layers import RMSNorm, TokenAttention
 from modelzoo.platforms import use_platform
 from tests.models.test_parts import GatedNorm
 from tests.support import DEVICE, TINY, ids_tensor, randn
@@ -26,7 +26,8 @@ def test_it_says_why_a_kernel_does_not_run(tiny, model, triton_platform):
     assert (custom.method, custom.is_fallback) == ("forward_native", False)
     assert "overrides the inherited kernel" in custom.reason
 
-    assert "a gradient is needed" in choices(modelzoo.explain(model, ids_tensor([1, 2])))["model.norm"].reason
+    staged = modelzoo.from_pretrained(tiny, parts={"attention": TokenAttention})
+    assert "fallback: a gradient is needed" in str(modelzoo.explain(staged, ids_tensor([1, 2])))
     with use_platform("native"):
         assert choices(modelzoo.explain(model))["model.norm"].reason == "the reference path is forced"
     assert "fallback: the Triton kernels do not take torch.float64" in str(modelzoo.explain(model.double()))

@@ -1,0 +1,37 @@
+"""Feed-forward layers."""
+
+from torch import Tensor
+
+from modelzoo.layers.activation import GeluAndMul, SiluAndMul, activate, activation_named
+from modelzoo.layers.linear import Linear, Packing
+from modelzoo.layers.swappable import Swappable
+
+
+class GatedMLP(Swappable):
+    slot = "mlp"
+
+    def __init__(self, hidden_size: int, intermediate_size: int, activation: str = "silu", bias: bool = False) -> None:
+        super().__init__()
+        activation = activation_named(activation)
+        self.packings = {"gate_up_proj": Packing.gate_up(intermediate_size)}
+        self.gate_up_proj = Linear(hidden_size, 2 * intermediate_size, bias=bias)
+        self.act_fn = SiluAndMul() if activation == "silu" else GeluAndMul("none" if activation == "gelu" else "tanh")
+        self.down_proj = Linear(intermediate_size, hidden_size, bias=bias)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.down_proj(self.act_fn(self.gate_up_proj(hidden)))
+
+
+class MLP(Swappable):
+    """Two linear layers around an activation, with no gate."""
+
+    slot = "mlp"
+
+    def __init__(self, hidden_size: int, intermediate_size: int, activation: str = "gelu", bias: bool = True) -> None:
+        super().__init__()
+        self.activation = activation_named(activation)
+        self.up_proj = Linear(hidden_size, intermediate_size, bias=bias)
+        self.down_proj = Linear(intermediate_size, hidden_size, bias=bias)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.down_proj(activate(self.up_proj(hidden), self.activation))

@@ -1,0 +1,126 @@
+"""A mixture of experts: a router, the experts that it picks from, and an optional shared expert."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from modelzoo.layers.experts import Experts
+from modelzoo.layers.gradients import differentiable
+from modelzoo.layers.linear import Linear
+from modelzoo.layers.mlp import GatedMLP
+from modelzoo.layers.op import MultiPlatformOp, TritonOp, kernel, widen
+
+
+class MoE(MultiPlatformOp):
+    """Sends each token of `[..., hidden]` to its `top_k` experts. Override `route` to choose them differently.
+
+    Args:
+        renormalize: make the chosen experts' weights sum to 1.
+        shared_intermediate_size: the width of an expert that every token uses, behind a sigmoid gate.
+        jitter: in training mode, multiply the input by uniform noise within this distance of 1.
+    """
+
+    slot = "moe"
+    delegates = True
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        num_experts: int,
+        top_k: int,
+        *,
+        renormalize: bool = False,
+        activation: str = "silu",
+        shared_intermediate_size: int | None = None,
+        jitter: float = 0.0,
+    ) -> None:
+        super().__init__()
+        if not 1 <= top_k <= num_experts:
+            raise ValueError(f"top_k (num_experts_per_tok) must be from 1 to the {num_experts} experts, not {top_k}.")
+        self.jitter = jitter
+        #: While it is a list, `router_logits` adds its results to it.
+        self.recorded_logits: list[Tensor] | None = None
+        self.gate = Linear(hidden_size, num_experts, bias=False)
+        self.router = TopKRouter(top_k, renormalize)
+        self.experts = Experts(num_experts, hidden_size, intermediate_size, activation)
+        self.shared_expert = None
+        if shared_intermediate_size is not None:
+            self.shared_expert = GatedMLP(hidden_size, shared_intermediate_size, activation=activation, bias=False)
+            self.shared_expert_gate = Linear(hidden_size, 1, bias=False)
+
+    def router_logits(self, tokens: Tensor) -> Tensor:
+        """`[tokens, experts]`. These are what `output_router_logits` returns and the balancing loss sees."""
+        logits = self.gate(tokens)
+        if self.recorded_logits is not None:
+            self.recorded_logits.append(logits)
+        return logits
+
+    def route(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's weights and experts, both `[tokens, top_k]`. An expert of -1 drops that choice."""
+        return self.router(logits)
+
+    def forward_native(self, hidden: Tensor) -> Tensor:
+        if self.training and self.jitter > 0:
+            hidden = hidden * torch.empty_like(hidden).uniform_(1 - self.jitter, 1 + self.jitter)
+        tokens = hidden.reshape(-1, hidden.shape[-1])
+        out = self.experts(tokens, *self.route(self.router_logits(tokens)))
+        if self.shared_expert is not None:
+            out = torch.addcmul(out, self.shared_expert_gate(tokens).sigmoid(), self.shared_expert(tokens))
+        return out.view(hidden.shape)
+
+
+class TopKRouter(TritonOp):
+    """The `top_k` largest of an fp32 softmax over `[tokens, experts]`, and their indices. Ties go to the first."""
+
+    def __init__(self, top_k: int, renormalize: bool = False) -> None:
+        super().__init__()
+        self.top_k = top_k
+        self.renormalize = renormalize
+
+    def forward_native(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        _check_logits(logits, self.top_k)
+        ranked, order = widen(logits).softmax(-1).sort(descending=True, stable=True)
+        weights = ranked[:, : self.top_k]
+        return weights / weights.sum(-1, keepdim=True) if self.renormalize else weights, order[:, : self.top_k]
+
+    @kernel(backward=True)
+    def forward_cuda(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        from modelzoo.platforms.triton.routing import choose_experts
+
+        def backward(grads: Sequence[Tensor], logits: Tensor, weights: Tensor, chosen: Tensor) -> tuple[Tensor]:
+            # Renormalised weights are a softmax over the chosen experts alone.
+            shares = logits.float().softmax(-1)
+            if self.renormalize:
+                shares = torch.zeros_like(shares).scatter(1, chosen, weights)
+            pulls = grads[0] * weights
+            return ((-pulls.sum(-1, keepdim=True) * shares).scatter_add(1, chosen, pulls).to(logits.dtype),)
+
+        _check_logits(logits, self.top_k)
+        weights, chosen = differentiable(
+            lambda logits: choose_experts(logits, self.top_k, self.renormalize),
+            backward,
+            lambda logits: TopKRouter.forward_native(self, logits),
+            logits,
+            keeps_outputs=True,
+        )
+        return weights, chosen
+
+    def extra_repr(self) -> str:
+        return f"{self.top_k}, renormalize={self.renormalize}"
+
+
+def balancing_loss(router_logits: Sequence[Tensor], top_k: int, mask: Tensor | None = None) -> Tensor:
+    """Switch Transformer's loss over all the layers together: `top_k` for an even load, more for an uneven one."""
+    shares = widen(torch.stack(list(router_logits))).softmax(-1)
+    counted: Any = shares.new_ones(shares.shape[1]) if mask is None else mask.flatten().to(shares)
+    counted = counted[:, None] / (counted.sum() * shares.shape[0])
+    load = torch.zeros_like(shares).scatter(-1, shares.topk(top_k).indices, 1)
+    return shares.shape[-1] * ((load * counted).sum((0, 1)) * (shares * counted).sum((0, 1))).sum()
+
+
+def _check_logits(logits: Tensor, top_k: int) -> None:
+    if logits.ndim != 2 or logits.shape[1] < top_k:
+        raise ValueError(f"Router logits must be [tokens, at least {top_k} experts], not {tuple(logits.shape)}.")
