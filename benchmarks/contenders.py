@@ -35,7 +35,8 @@ def engine_seconds(model: CausalLM, workload: Workload) -> float:
 
 
 def transformers_model(fields: dict[str, Any], device: torch.device, dtype: torch.dtype) -> Any:
-    config = transformers.AutoConfig.for_model(**copy.deepcopy(fields), eos_token_id=None, pad_token_id=0)
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(fields)).get_text_config()
+    config.eos_token_id, config.pad_token_id = None, 0
     with torch.device(device):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
@@ -72,4 +73,6 @@ def transformers_seconds(model: Any, workload: Workload, *, compiled: bool = Fal
         # cuDNN attention builds a plan for each new length, which only slows a call that sees each length once.
         with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
             return run()
-    return statistics.median([run() for _ in range(5 if compiled else 4)][-3:])
+    return statistics.median(
+        [run() for _ in range(5 if compiled else 4 if workload.kind == "prefill" else 2)][2 if compiled else 1 :]
+    )

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.timing import Ceilings, microseconds_in_graph, seconds
-from modelzoo.layers import Attention, PagedKVCache, RaggedBatch, RMSNorm
+from modelzoo.layers import Attention, Experts, PagedKVCache, RaggedBatch, RMSNorm
 
 WIDTH, HEADS, KV_HEADS, HEAD_DIM, BLOCK_SIZE = 4096, 32, 8, 128, 16
 #: Inputs rotate through about this much memory, so that the L2 cache does not serve them.
@@ -31,6 +31,8 @@ def all_timings(ceilings: Ceilings, with_peers: bool) -> Iterator[Timing]:
         for sequences, length in ((1, 8192), (17, 1025), (64, 1024)):
             yield _decode_attention(sequences, length, ceilings, with_peers)
         yield _prefill_attention(4, 2048, ceilings, with_peers)
+        for tokens in (1, 32, 8160):
+            yield _experts(tokens, ceilings, with_peers)
 
 
 def _random(*shape: int) -> Tensor:
@@ -138,3 +140,27 @@ def _prefill_attention(sequences: int, length: int, ceilings: Ceilings, with_pee
             peers[name] = microseconds_in_graph(calls, 12)
     floor = 1e6 * ceilings.least_seconds(0, 2 * sequences * length**2 * HEADS * HEAD_DIM)
     return Timing(f"Causal prefill attention, {sequences} x {length:,}", ours, peers, floor)
+
+
+def _experts(tokens: int, ceilings: Ceilings, with_peers: bool) -> Timing:
+    """Qwen1.5-MoE's: each token picks 4 of 60 experts of 2,048 x 1,408."""
+    with torch.device("cuda"):
+        layer = Experts(60, 2048, 1408).bfloat16()
+    inputs = [(_random(tokens, 2048), *_random(tokens, 60).float().softmax(-1).topk(4)) for _ in range(8)]
+
+    def with_grouped_mm(x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
+        experts, order = chosen.flatten().sort()
+        ends = torch.searchsorted(experts, torch.arange(60, device="cuda"), right=True, out_int32=True)
+        gate, up = torch._grouped_mm(x[order // 4], layer.gate_up_proj.mT, ends).chunk(2, -1)
+        results = torch._grouped_mm(F.silu(gate) * up, layer.down_proj.mT, ends)
+        return (results[order.argsort()].view(tokens, 4, -1) * weights[..., None].to(x.dtype)).sum(1)
+
+    ours = microseconds_in_graph([partial(layer, *arguments) for arguments in inputs], 8)
+    peers = {}
+    if with_peers:
+        peers["torch._grouped_mm, with its sort"] = microseconds_in_graph(
+            [partial(with_grouped_mm, *a) for a in inputs], 8
+        )
+    per_expert, in_use = 3 * 2048 * 1408, sum(len(chosen.unique()) for _, _, chosen in inputs) / len(inputs)
+    floor = 1e6 * ceilings.least_seconds(2 * per_expert * in_use, 2 * per_expert * 4 * tokens)
+    return Timing(f"Experts, {tokens:,} x 4 of 60", ours, peers, floor)

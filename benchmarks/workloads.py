@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from benchmarks.timing import Ceilings
+from modelzoo.layers import Experts
 from modelzoo.models import CausalLM
 
 Kind = Literal["decode", "prefill", "offline"]
@@ -39,20 +40,23 @@ class Workload:
 
     def floor_seconds(self, model: CausalLM, ceilings: Ceilings) -> float:
         """Each phase takes the longer of reading its weights and cache once, and doing its products."""
-        config, itemsize = model.config, model.dtype.itemsize
-        body = sum(parameter.numel() for parameter in model.model.layers.parameters())
-        head = model.lm_head.weight.numel()
-        per_key = config.num_hidden_layers * config.head_dim
-        cache_bytes, pair_flops = (
-            2 * per_key * config.num_key_value_heads * itemsize,
-            4 * per_key * config.num_attention_heads,
+        config, itemsize, lengths = model.config, model.dtype.itemsize, self.prompt_lengths
+        experts = sum(
+            p.numel() for module in model.modules() if isinstance(module, Experts) for p in module.parameters()
         )
-        lengths, weight_bytes = self.prompt_lengths, (body + head) * itemsize
+        chosen_share = config.num_experts_per_tok / config.num_experts if experts else 0
+        dense = sum(parameter.numel() for parameter in model.model.layers.parameters()) - experts
+        head, per_key = model.lm_head.weight.numel(), config.num_hidden_layers * config.head_dim
 
-        operations = sum(2 * body * length + 2 * head + pair_flops * length**2 / 2 for length in lengths)
-        total = 0.0 if self.kind == "decode" else ceilings.least_seconds(weight_bytes, operations)
-        for step in range(1, self.new_tokens):
-            context = sum(lengths) + step * len(lengths)
-            operations = 2 * (body + head) * len(lengths) + pair_flops * context
-            total += ceilings.least_seconds(weight_bytes + cache_bytes * context, operations)
-        return total
+        def least_seconds(tokens: int, pairs: float, cached: int) -> float:
+            """For a step of so many tokens, pairs of a query and a key, and cached tokens read. Windows are ignored."""
+            weights = dense + head + experts * (1 - (1 - chosen_share) ** tokens)
+            products = (dense + experts * chosen_share) * tokens + head * len(lengths)
+            return ceilings.least_seconds(
+                itemsize * (weights + 2 * per_key * config.num_key_value_heads * cached),
+                2 * products + 4 * per_key * config.num_attention_heads * pairs,
+            )
+
+        prefill = least_seconds(sum(lengths), sum(length**2 / 2 for length in lengths), 0)
+        contexts = (sum(lengths) + step * len(lengths) for step in range(1, self.new_tokens))
+        return prefill * (self.kind != "decode") + sum(least_seconds(len(lengths), keys, keys) for keys in contexts)

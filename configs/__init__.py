@@ -8,18 +8,27 @@ from omegaconf import MISSING
 
 
 @dataclass
-class ModelConfig:
-    """The arguments of `modelzoo.from_pretrained`."""
-
-    _target_: str = "modelzoo.from_pretrained"
+class _ModelConfig:
     _convert_: str = "all"
-    source: str = MISSING
-    revision: str | None = None
     device: str | None = None
     dtype: str | None = None
     #: Dotted names of classes or factories, by slot or name pattern.
     parts: dict[str, str] = field(default_factory=dict)
     overrides: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class PretrainedModelConfig(_ModelConfig):
+    _target_: str = "modelzoo.from_pretrained"
+    source: str = MISSING
+    revision: str | None = None
+
+
+@dataclass
+class RandomModelConfig(_ModelConfig):
+    _target_: str = "modelzoo.from_config"
+    #: The fields of a `config.json`, or the path of one.
+    config: Any = MISSING
 
 
 @dataclass
@@ -33,6 +42,7 @@ class SamplingConfig:
     top_p: float | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
+    stop: list[str] | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool = False
     seed: int | None = None
@@ -40,16 +50,17 @@ class SamplingConfig:
 
 @dataclass
 class EngineConfig:
-    """The keywords of `Engine`. None means its default."""
+    """The keywords of `Engine`. None leaves the choice to it."""
 
     block_size: int | None = None
     max_batch_tokens: int | None = None
-    max_batch_sequences: int | None = None
+    max_batch_sequences: int = 256
     kv_cache_tokens: int | None = None
-    memory_share: float | None = None
-    progress: bool | None = None
+    memory_share: float = 0.8
+    progress: bool = True
 
 
-ConfigStore.instance().store(group="model", name="schema", node=ModelConfig)
+ConfigStore.instance().store(group="model", name="schema", node=PretrainedModelConfig)
+ConfigStore.instance().store(group="model", name="random_schema", node=RandomModelConfig)
 ConfigStore.instance().store(group="sampling", name="schema", node=SamplingConfig)
 ConfigStore.instance().store(group="engine", name="schema", node=EngineConfig)

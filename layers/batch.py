@@ -184,6 +184,10 @@ class RaggedBatch:
         """How many sequences at the front bring one token each."""
         return self._num_decodes if self.sequences else 0
 
+    def last_tokens(self, rows: Tensor) -> Tensor:
+        """Of a tensor with a row per token, the row of each sequence's last token. A decode step keeps its padding."""
+        return rows if self.is_decode else rows[(self.starts + self.new_lengths - 1)[: self.num_sequences]]
+
     def context_slots(self, group: int) -> list[Tensor]:
         """For each sequence, the cache slot of each of its tokens, cached and new. Computed once a step."""
         sequences = self.sequences

@@ -24,8 +24,12 @@ class Packing:
     """
 
     def __init__(self, **widths: int) -> None:
-        self.widths = widths
-        self.width = sum(widths.values())
+        self.width = 0
+        self.rows: dict[str, slice] = {}
+        for name, width in widths.items():
+            self.rows[name] = slice(self.width, self.width + width)
+            self.width += width
+        self._widths = list(widths.values())
 
     @classmethod
     def qkv(cls, num_heads: int, num_kv_heads: int, head_dim: int) -> "Packing":
@@ -37,4 +41,4 @@ class Packing:
 
     def split(self, packed: Tensor, dim: int = -1) -> tuple[Tensor, ...]:
         """Views of each projection: of the layer's output, or with `dim=0` of its weight or bias."""
-        return packed.split_with_sizes(list(self.widths.values()), dim)
+        return packed.split_with_sizes(self._widths, dim)

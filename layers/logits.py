@@ -71,21 +71,27 @@ class LogitsProcessor(MultiPlatformOp):
     """Projects hidden states through the model's head: `processor(hidden, head, batch)`.
 
     With a `RaggedBatch`, only each sequence's last token is projected. The head may have more rows than `vocab_size`,
-    and with a `group` each rank's head holds one equal shard of them.
+    and with a `group` each rank's head holds one equal shard of them. `scale` applies before `soft_cap`.
     """
 
     def __init__(
-        self, vocab_size: int, *, soft_cap: float | None = None, group: dist.ProcessGroup | None = None
+        self,
+        vocab_size: int,
+        *,
+        scale: float = 1.0,
+        soft_cap: float | None = None,
+        group: dist.ProcessGroup | None = None,
     ) -> None:
         super().__init__()
         self.vocab_size = vocab_size
+        self.scale = scale
         self.soft_cap = soft_cap
         self.group = group
         self.logprobs = Logprobs()
 
     def forward_native(self, hidden: Tensor, head: Head, batch: RaggedBatch | None = None) -> Tensor:
-        if batch is not None and not batch.is_decode and not batch.all_logits:
-            hidden = hidden[(batch.starts + batch.new_lengths - 1)[: batch.num_sequences]]
+        if batch is not None and not batch.all_logits:
+            hidden = batch.last_tokens(hidden)
         logits = head(hidden)
         if self.group is not None and self.group.size() > 1:
             shards = [logits.new_empty(logits.shape) for _ in range(self.group.size())]
@@ -94,7 +100,7 @@ class LogitsProcessor(MultiPlatformOp):
             logits = torch.cat(shards, -1)
         if logits.shape[-1] > self.vocab_size:
             logits = logits[..., : self.vocab_size]
-        return soft_capped(logits, self.soft_cap)
+        return soft_capped(logits if self.scale == 1 else logits * self.scale, self.soft_cap)
 
     def token_logprobs(self, hidden: Tensor, head: Head, targets: Tensor) -> TokenLogprobs:
         """The log-probability that each row of `hidden` gives its target. Logits exist a slice of rows at a time."""

@@ -8,6 +8,7 @@ import torch
 import transformers
 from torch.utils._pytree import tree_leaves
 
+import modelzoo
 from modelzoo.layers import PagedKVCache, RaggedBatch
 from modelzoo.platforms import use_platform
 from modelzoo.platforms.builtin import CpuPlatform
@@ -112,7 +113,9 @@ def save_tiny_llama(folder, save_options=None, **fields):
 
 
 def reference(source, dtype=torch.float32, device=DEVICE):
-    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype, attn_implementation="eager")
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        source, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
+    )
     return model.to(device).eval()
 
 
@@ -174,3 +177,31 @@ def assert_follows(model, prompts, results):
 
 def tokens_of(results):
     return [result.token_ids for result in results]
+
+
+def assert_error_rule(source, dtype, exact, prompts, new_tokens):
+    """Our root-mean-square error is at most 1.5 times that of transformers at the same dtype."""
+    engine, peer = modelzoo.Engine.from_pretrained(source, dtype=dtype), reference(source, dtype)
+    explanation = modelzoo.explain(engine.model)
+    assert not explanation.fallbacks
+    results = engine.generate(prompts, max_new_tokens=new_tokens, temperature=1.0, seed=0, ignore_eos=True)
+    if ON_GPU:
+        assert explanation.graph_obstacle is engine._workspace.runner.graphs.obstacle is None
+    sequences = [prompt + result.token_ids for prompt, result in zip(prompts, results, strict=True)]
+
+    def logits(model):
+        return torch.cat([model(ids_tensor(tokens)).logits[0].float() for tokens in sequences])
+
+    def new_logprobs(model):
+        return torch.tensor([token_logprobs(model, tokens)[-new_tokens:] for tokens in sequences])
+
+    logprobs = new_logprobs(peer), new_logprobs(exact)
+    scores = engine.score(prompts, [result.token_ids for result in results])
+    for path, (ours, theirs, truth) in {
+        "model": (logits(engine.model), logits(peer), logits(exact)),
+        "generate": (torch.tensor([result.logprobs for result in results]), *logprobs),
+        "score": (torch.tensor([score.logprobs for score in scores]), *logprobs),
+    }.items():
+        ratio = float((ours - truth).norm() / (theirs - truth).norm())
+        print(f"{dtype} {path}: {ratio:.2f} times transformers' error")
+        assert ratio <= 1.5, path

@@ -1,4 +1,7 @@
-"""SmolLM2, and on a GPU a full-size Llama, against transformers in fp32 with eager attention."""
+"""SmolLM2, GPT-2, and on a GPU a full-size Llama, against transformers in fp32 with eager attention."""
+
+import copy
+import os
 
 import pytest
 import torch
@@ -8,7 +11,16 @@ import modelzoo
 from benchmarks.shapes import SHAPES
 from modelzoo import Engine
 from modelzoo.platforms import strict
-from tests.support import DEVICE, ON_GPU, SMOLLM2, ids_tensor, random_prompts, reference, token_logprobs
+from tests.support import (
+    DEVICE,
+    ON_GPU,
+    SMOLLM2,
+    assert_error_rule,
+    ids_tensor,
+    random_prompts,
+    reference,
+    token_logprobs,
+)
 
 TEXTS = [
     "The capital of France is",
@@ -70,34 +82,6 @@ class TestFloat32:
         assert "".join(engine.stream(messages, max_new_tokens=20)) == result.text
 
 
-def assert_error_rule(source, dtype, exact, prompts, new_tokens):
-    """Our root-mean-square error is at most 1.5 times that of transformers at the same dtype."""
-    engine, peer = Engine.from_pretrained(source, dtype=dtype), reference(source, dtype)
-    explanation = modelzoo.explain(engine.model)
-    assert not explanation.fallbacks
-    results = engine.generate(prompts, max_new_tokens=new_tokens, temperature=1.0, seed=0, ignore_eos=True)
-    if ON_GPU:
-        assert explanation.graph_obstacle is engine._workspace.runner.graphs.obstacle is None
-    sequences = [prompt + result.token_ids for prompt, result in zip(prompts, results, strict=True)]
-
-    def logits(model):
-        return torch.cat([model(ids_tensor(tokens)).logits[0].float() for tokens in sequences])
-
-    def new_logprobs(model):
-        return torch.tensor([token_logprobs(model, tokens)[-new_tokens:] for tokens in sequences])
-
-    logprobs = new_logprobs(peer), new_logprobs(exact)
-    scores = engine.score(prompts, [result.token_ids for result in results])
-    for path, (ours, theirs, truth) in {
-        "model": (logits(engine.model), logits(peer), logits(exact)),
-        "generate": (torch.tensor([result.logprobs for result in results]), *logprobs),
-        "score": (torch.tensor([score.logprobs for score in scores]), *logprobs),
-    }.items():
-        ratio = float((ours - truth).norm() / (theirs - truth).norm())
-        print(f"{dtype} {path}: {ratio:.2f} times transformers' error")
-        assert ratio <= 1.5, path
-
-
 @pytest.mark.download
 @pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.gpu)], ids=str)
 def test_error_at_16_bits(engine, exact, dtype):
@@ -107,7 +91,7 @@ def test_error_at_16_bits(engine, exact, dtype):
 @pytest.mark.gpu
 def test_error_of_a_full_size_llama_saved_by_transformers(tmp_path):
     with DEVICE:
-        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SHAPES["Llama-3.2-1B"]))
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**copy.deepcopy(SHAPES["Llama-3.2-1B"])))
     for parameter in model.parameters():
         parameter.add_(torch.randn_like(parameter) * (0.2 if parameter.ndim == 1 else 0.01))
     model.bfloat16().save_pretrained(tmp_path, max_shard_size="1GB")
@@ -119,3 +103,12 @@ def test_error_of_a_full_size_llama_saved_by_transformers(tmp_path):
     assert_error_rule(
         tmp_path, torch.bfloat16, reference(tmp_path), random_prompts(1, 128, 700, vocab_size=128256), 128
     )
+
+
+@pytest.mark.download
+@pytest.mark.skipif("HF_HUB_OFFLINE" in os.environ, reason="needs the Hub")
+def test_gpt2_gives_transformers_greedy_text():
+    engine, theirs = Engine.from_pretrained("openai-community/gpt2"), reference("openai-community/gpt2")
+    for text, result in zip(TEXTS, engine.generate(TEXTS, max_new_tokens=16), strict=True):
+        tokens = theirs.generate(ids_tensor(engine.tokenizer.encode(text)), max_new_tokens=16)[0]
+        assert text + result.text == engine.tokenizer.decode(tokens, skip_special_tokens=True)

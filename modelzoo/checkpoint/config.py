@@ -18,7 +18,9 @@ ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | PreTrainedConfig
 #: A model saved with custom parts has this before its `model_type`, which transformers then refuses to load.
 _CUSTOM_PREFIX = "modelzoo_"
 _PARTS_FIELD = "modelzoo_parts"
-_ROPE_FIELDS = ("rope_parameters", "rope_scaling", "rope_theta")
+_ROPE_FIELDS = {"rope_parameters", "rope_scaling", "rope_theta", "rope_local_base_freq"}
+#: `layer_types` is derived from these, unless the file lists it.
+_WINDOW_PATTERN_FIELDS = {"use_sliding_window", "max_window_layers", "sliding_window_pattern"}
 
 
 def read_fields(config: ConfigLike) -> tuple[dict[str, Any], dict[str, str]]:
@@ -62,20 +64,49 @@ def parse_config(
 def _overridden(
     config_class: type[PreTrainedConfig], fields: Mapping[str, Any], overrides: Mapping[str, Any]
 ) -> dict[str, Any]:
-    known = {field.name for field in dataclasses.fields(config_class)}
-    if "rope_parameters" in known:
-        known.update(_ROPE_FIELDS)
+    """`fields` with `overrides`, less whatever in them would win over an override."""
+    current, aliases = parse_config(config_class, fields), config_class.attribute_map
+    _check_names(config_class, current, overrides)
+    changed = {aliases.get(name, name) for name in overrides}
+    merged = {name: value for name, value in fields.items() if aliases.get(name, name) not in changed}
+    merged |= overrides
+
+    if merged.get("layer_types") and "layer_types" not in overrides:
+        depth = overrides.get("num_hidden_layers", 0)
+        if changed & _WINDOW_PATTERN_FIELDS or depth > len(merged["layer_types"]):
+            del merged["layer_types"]
+        elif depth:
+            merged["layer_types"] = merged["layer_types"][:depth]
+    if changed & _ROPE_FIELDS:
+        merged = {name: value for name, value in merged.items() if name not in _ROPE_FIELDS}
+        merged["rope_parameters"] = _overridden_rope(current.rope_parameters, overrides)
+    return merged
+
+
+def _check_names(config_class: type[PreTrainedConfig], current: PreTrainedConfig, overrides: Mapping[str, Any]) -> None:
+    known = {*vars(config_class()), *config_class.attribute_map, *(f.name for f in dataclasses.fields(config_class))}
+    if rope := getattr(current, "rope_parameters", None):
+        known |= {"head_dim", "rope_scaling", "rope_theta"}
+        known |= {"rope_local_base_freq", "sliding_window_pattern"} if "sliding_attention" in rope else set()
     for name in overrides:
         if name not in known:
             close = difflib.get_close_matches(name, known, n=1)
             hint = f" Did you mean '{close[0]}'?" if close else ""
             raise ValueError(f"Cannot override '{name}': {config_class.__name__} has no such field.{hint}")
-    merged = {**fields, **overrides}
-    if any(name in overrides for name in _ROPE_FIELDS):
-        # RoPE has two spellings and one beats the other, so fold the override and the file into the new one.
-        current = parse_config(config_class, fields).rope_parameters
-        scheme = overrides.get("rope_parameters", overrides.get("rope_scaling", current)) or {}
-        base = overrides.get("rope_theta", scheme.get("rope_theta", current["rope_theta"]))
-        merged = {name: value for name, value in merged.items() if name not in _ROPE_FIELDS}
-        merged["rope_parameters"] = {**scheme, "rope_theta": base}
-    return merged
+
+
+def _overridden_rope(current: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """RoPE has an old and a new spelling, so fold both the file and the overrides into the new one."""
+    if "sliding_attention" in current:  # A block for each kind of layer; the old spelling scales the full ones only.
+        blocks = {**current, **(overrides.get("rope_parameters") or {})}
+        full = {name: overrides[name] for name in ("rope_scaling", "rope_theta") if name in overrides}
+        local = {"rope_theta": overrides["rope_local_base_freq"]} if "rope_local_base_freq" in overrides else {}
+        if unknown := blocks.keys() - current.keys():
+            raise ValueError(f"rope_parameters is keyed by {' and '.join(current)} here, not by '{min(unknown)}'.")
+        changes = {"full_attention": full, "sliding_attention": local}
+        return {
+            kind: _overridden_rope(current[kind], {"rope_parameters": blocks[kind], **changes[kind]})
+            for kind in changes
+        }
+    scheme = overrides.get("rope_scaling", overrides.get("rope_parameters", current)) or {}
+    return {**scheme, "rope_theta": overrides.get("rope_theta", scheme.get("rope_theta", current["rope_theta"]))}

@@ -1,6 +1,8 @@
 """How a model's tensors correspond to a checkpoint's."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -8,23 +10,49 @@ from torch import Tensor, nn
 from modelzoo.layers import Packing
 
 
+@dataclass(frozen=True)
+class Naming:
+    """How a family's checkpoints depart from Llama's names. Patterns are regular expressions."""
+
+    #: Substitutions, in order, that turn our name for a tensor into the one that is saved.
+    renames: tuple[tuple[str, str], ...] = ()
+    #: Substitutions that turn other spellings found in checkpoints into the saved one.
+    spellings: tuple[tuple[str, str], ...] = ()
+    #: Matches stored tensors that are no part of the model, such as values that follow from the config.
+    ignored: str = r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$"
+    #: Matches the saved names of matrices that are stored as [inputs, outputs].
+    transposed: str = r"$^"
+    #: Whether the projections of a packed layer are stored apart.
+    splits_packed: bool = True
+
+    def saved_name(self, name: str) -> str:
+        return _substituted(self.renames, name)
+
+    def read_name(self, stored_name: str) -> str | None:
+        """The saved spelling of a name in a checkpoint, or None for a tensor to ignore."""
+        return None if re.search(self.ignored, stored_name) else _substituted(self.spellings, stored_name)
+
+
 class Piece(NamedTuple):
-    """Where one checkpoint tensor lives: these `rows` of the model's tensor `name`, or all of it."""
+    """Where one checkpoint tensor lives: at `place` in the model's tensor `name`."""
 
     name: str
-    rows: slice | None
+    place: tuple[int | slice, ...]
     shape: tuple[int, ...]
+    transposed: bool = False
 
     def of(self, tensor: Tensor) -> Tensor:
-        return tensor.detach() if self.rows is None else tensor.detach()[self.rows]
+        """A view with the stored tensor's shape."""
+        view = tensor.detach()[self.place] if self.place else tensor.detach()
+        return view.T if self.transposed else view
 
 
 def packings_of(model: nn.Module) -> dict[str, Packing]:
-    """The packed linear layers that the model's modules declare, by module name."""
+    """The packed layers and stacks of experts that the model's modules declare, by name."""
     return {
         f"{owner_name}.{child}".lstrip("."): packing
-        for owner_name, owner in model.named_modules()
-        for child, packing in getattr(owner, "packings", {}).items()
+        for owner_name, owner in model.named_modules(remove_duplicate=False)
+        for child, packing in vars(owner).get("packings", {}).items()
     }
 
 
@@ -42,18 +70,43 @@ def distinct_tensors(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str
     return tensors, aliases
 
 
-def checkpoint_layout(tensors: Mapping[str, Tensor], packings: Mapping[str, Packing]) -> dict[str, Piece]:
-    """Each tensor that a checkpoint of `tensors` holds, by its name there. Packed projections are stored apart."""
+def checkpoint_layout(
+    tensors: Mapping[str, Tensor], packings: Mapping[str, Packing], naming: Naming, stored: Collection[str] = ()
+) -> dict[str, Piece]:
+    """Each tensor that a checkpoint of `tensors` holds, by its name there.
+
+    A tensor whose own name is among `stored` is taken whole, as stacked experts and state dicts are.
+    """
     layout = {}
     for name, tensor in tensors.items():
-        module, _, kind = name.rpartition(".")
-        packing = packings.get(module) if kind in ("weight", "bias") else None
-        if packing is None or tensor.shape[:1] != (packing.width,):
-            layout[name] = Piece(name, None, tuple(tensor.shape))
+        whole = Piece(name, (), tuple(tensor.shape))
+        if name in stored:
+            layout[name] = whole
             continue
-        start = 0
-        for projection, width in packing.widths.items():
-            stored_name = f"{module.rpartition('.')[0]}.{projection}.{kind}".lstrip(".")
-            layout[stored_name] = Piece(name, slice(start, start + width), (width, *tensor.shape[1:]))
-            start += width
+        for piece_name, piece in _pieces(whole, packings if naming.splits_packed else {}):
+            saved_name = naming.saved_name(piece_name)
+            if re.search(naming.transposed, saved_name):
+                piece = piece._replace(shape=piece.shape[::-1], transposed=True)
+            layout[saved_name] = piece
     return layout
+
+
+def _pieces(whole: Piece, packings: Mapping[str, Packing]) -> Iterator[tuple[str, Piece]]:
+    owner, _, kind = whole.name.rpartition(".")
+    if whole.name in packings and whole.shape[1:2] == (packings[whole.name].width,):
+        for expert in range(whole.shape[0]):
+            for projection, rows in packings[whole.name].rows.items():
+                shape = (rows.stop - rows.start, *whole.shape[2:])
+                yield f"{owner}.{expert}.{projection}.weight", Piece(whole.name, (expert, rows), shape)
+    elif kind in ("weight", "bias") and owner in packings and whole.shape[:1] == (packings[owner].width,):
+        for projection, rows in packings[owner].rows.items():
+            shape = (rows.stop - rows.start, *whole.shape[1:])
+            yield f"{owner.rpartition('.')[0]}.{projection}.{kind}".lstrip("."), Piece(whole.name, (rows,), shape)
+    else:
+        yield whole.name, whole
+
+
+def _substituted(substitutions: tuple[tuple[str, str], ...], name: str) -> str:
+    for pattern, replacement in substitutions:
+        name = re.sub(pattern, replacement, name)
+    return name

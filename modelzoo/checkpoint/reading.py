@@ -1,4 +1,4 @@
-"""Reading safetensors files: the headers first, so that every mismatch is found before any memory is taken."""
+"""Reading weights from files or memory: shapes first, so that every mismatch is found before anything is copied."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -11,35 +11,32 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from modelzoo.checkpoint.layout import Piece
+from modelzoo.checkpoint.layout import Naming, Piece
 from modelzoo.checkpoint.source import CheckpointError
 
 _FLOAT_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
-#: Older checkpoints store these; they follow from the config.
-_DERIVED_SUFFIXES = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
 _NAMES_SHOWN = 6
 
 
 class _Header(NamedTuple):
-    file: Path
+    #: Its file's path, or the tensor itself if that is in memory.
+    place: Path | Tensor
+    key: str
     shape: tuple[int, ...]
-    dtype: str
+    dtype: torch.dtype | str
 
 
 class StoredWeights:
-    """The tensors in a checkpoint's files, by name."""
+    """A checkpoint's tensors, under the names that `naming` saves them with."""
 
-    def __init__(self, files: Sequence[Path]) -> None:
-        self._files = files
+    def __init__(self, source: Sequence[Path] | Mapping[str, Tensor], naming: Naming) -> None:
         self._headers: dict[str, _Header] = {}
-        for file in files:
-            with _opened(file) as shard:
-                for name in shard.offset_keys():
-                    if name in self._headers:
-                        raise CheckpointError(f"{name} is in both {self._headers[name].file.name} and {file.name}.")
-                    if not name.endswith(_DERIVED_SUFFIXES):
-                        view = shard.get_slice(name)
-                        self._headers[name] = _Header(file, tuple(view.get_shape()), view.get_dtype())
+        for header in _headers(source):
+            name = naming.read_name(header.key)
+            if name in self._headers:
+                raise CheckpointError(f"The checkpoint holds {name} twice.")
+            if name is not None:
+                self._headers[name] = header
 
     @property
     def names(self) -> Collection[str]:
@@ -48,19 +45,18 @@ class StoredWeights:
     @property
     def dtype(self) -> torch.dtype | None:
         """That of the largest floating-point tensor."""
-        floats = [header for header in self._headers.values() if header.dtype in _FLOAT_DTYPES]
-        return _FLOAT_DTYPES[max(floats, key=lambda header: math.prod(header.shape)).dtype] if floats else None
+        floats = {math.prod(h.shape): h.dtype for h in self._headers.values() if isinstance(h.dtype, torch.dtype)}
+        return floats[max(floats)] if floats else None
 
     def are_equal(self, first: str, second: str) -> bool:
-        with _opened(self._headers[first].file) as one, _opened(self._headers[second].file) as other:
-            return torch.equal(one.get_tensor(first), other.get_tensor(second))
+        return torch.equal(*(tensor for _, tensor in self._read({first, second})))
 
     def check(self, layout: Mapping[str, Piece], tensors: Mapping[str, Tensor]) -> None:
         """Refuse stored tensors whose dtype or shape does not fit their place in `layout`."""
         misshapen = []
         for name, piece in layout.items():
             header = self._headers[name]
-            if tensors[piece.name].is_floating_point() and header.dtype not in _FLOAT_DTYPES:
+            if tensors[piece.name].is_floating_point() and header.dtype not in _FLOAT_DTYPES.values():
                 raise CheckpointError(
                     f"Quantized checkpoints are not supported, and {name} is stored as {header.dtype}."
                 )
@@ -70,21 +66,45 @@ class StoredWeights:
             raise CheckpointError(f"The checkpoint's shapes do not fit the config: {listing(misshapen)}.")
 
     def load(self, layout: Mapping[str, Piece], tensors: Mapping[str, Tensor]) -> None:
-        """Copy each stored tensor of `layout` to its place in `tensors`, with one file mapped at a time."""
-        total = sum(piece.of(tensors[piece.name]).nbytes for piece in layout.values())
-        with tqdm(total=total, desc="Loading weights", unit="B", unit_scale=True, leave=False, disable=None) as bar:
-            for file in self._files:
-                with _opened(file) as shard:
-                    for name in shard.offset_keys():
-                        if name in layout:
-                            destination = layout[name].of(tensors[layout[name].name])
-                            bar.update(destination.copy_(shard.get_tensor(name)).nbytes)
+        """Copy each stored tensor of `layout` to its place in `tensors`."""
+        total = sum(math.prod(piece.shape) * tensors[piece.name].element_size() for piece in layout.values())
+        with tqdm(
+            total=total, desc="Loading weights", unit="B", unit_scale=True, delay=0.5, leave=False, disable=None
+        ) as bar:
+            for name, tensor in self._read(layout):
+                bar.update(layout[name].of(tensors[layout[name].name]).copy_(tensor.detach()).nbytes)
+
+    def _read(self, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
+        """In the order of the files, with one mapped at a time."""
+        by_file: dict[Path, list[str]] = {}
+        for name, header in self._headers.items():
+            if name in names and isinstance(header.place, Path):
+                by_file.setdefault(header.place, []).append(name)
+            elif name in names and isinstance(header.place, Tensor):
+                yield name, header.place
+        for file, members in by_file.items():
+            with _opened(file) as shard:
+                yield from ((name, shard.get_tensor(self._headers[name].key)) for name in members)
 
 
 def listing(items: Collection[str]) -> str:
     """The first few of `items`, for a message."""
     shown = "; ".join(list(items)[:_NAMES_SHOWN])
     return shown if len(items) <= _NAMES_SHOWN else f"{shown}; and {len(items) - _NAMES_SHOWN} more"
+
+
+def _headers(source: Sequence[Path] | Mapping[str, Tensor]) -> Iterator[_Header]:
+    if isinstance(source, Mapping):
+        for key, tensor in source.items():
+            if not isinstance(tensor, Tensor) or tensor.is_meta:
+                raise CheckpointError(f"{key} must be a tensor that holds values.")
+            yield _Header(tensor, key, tuple(tensor.shape), tensor.dtype)
+        return
+    for file in source:
+        with _opened(file) as shard:
+            for key in shard.offset_keys():
+                view = shard.get_slice(key)
+                yield _Header(file, key, tuple(view.get_shape()), _FLOAT_DTYPES.get(view.get_dtype(), view.get_dtype()))
 
 
 @contextmanager

@@ -58,5 +58,13 @@ def _parser() -> argparse.ArgumentParser:
             command.add_argument("--stop", action="append", help="stop at this text; may be repeated")
         if name == "chat":
             command.add_argument("--system", help="the system message")
+        command.add_argument(
+            "--import",
+            dest="imports",
+            action="append",
+            default=[],
+            metavar="MODULE",
+            help="a module that registers a family",
+        )
         command.add_argument("--traceback", action="store_true", help="show where an error came from")
     return parser

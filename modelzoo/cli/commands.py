@@ -7,6 +7,8 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
+from importlib import import_module
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 import modelzoo
@@ -21,22 +23,22 @@ Settings = dict[str, dict[str, Any]]
 
 
 def generate(arguments: Namespace, overrides: Sequence[str]) -> None:
-    settings, records = compose_settings(overrides), read_records(arguments)
+    settings, records = _settings(arguments, overrides), read_records(arguments)
     _answer(arguments, settings, records, [record["prompt"] for record in records])
 
 
 def chat(arguments: Namespace, overrides: Sequence[str]) -> None:
-    settings = compose_settings(overrides)
+    settings = _settings(arguments, overrides)
     system = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
     if not (arguments.prompt or arguments.input or arguments.output) and sys.stdin.isatty():
-        return _converse(_engine(settings), system, settings["sampling"] | {"stop": arguments.stop})
+        return _converse(_engine(settings), system, settings["sampling"])
     records = read_records(arguments)
     turns = [record.get("messages") or [{"role": "user", "content": record["prompt"]}] for record in records]
     _answer(arguments, settings, records, [[*system, *messages] for messages in turns])
 
 
 def score(arguments: Namespace, overrides: Sequence[str]) -> None:
-    settings, records = compose_settings(overrides), read_records(arguments)
+    settings, records = _settings(arguments, overrides), read_records(arguments)
     continuations = [record["continuation"] for record in records if "continuation" in record]
     if continuations and len(continuations) != len(records):
         raise ValueError(f'Only {len(continuations)} of {len(records)} lines have a "continuation": give all or none.')
@@ -49,22 +51,38 @@ def score(arguments: Namespace, overrides: Sequence[str]) -> None:
 
 
 def explain(arguments: Namespace, overrides: Sequence[str]) -> None:
-    print(modelzoo.explain(_model(compose_settings(overrides))))
+    print(modelzoo.explain(_model(_settings(arguments, overrides))))
+
+
+def _settings(arguments: Namespace, overrides: Sequence[str]) -> Settings:
+    settings = compose_settings(overrides)
+    if arguments.imports or settings["model"]["parts"]:
+        sys.path.append(os.getcwd())  # Last, so that the folder cannot shadow an installed package.
+    for name in arguments.imports:
+        try:
+            import_module(name)
+        except ModuleNotFoundError as error:
+            raise ValueError(f"--import {name} failed: {error}.") from error
+    if getattr(arguments, "stop", None):
+        settings["sampling"]["stop"] = arguments.stop
+    return settings
 
 
 def _model(settings: Settings) -> CausalLM:
-    if settings["model"]["parts"]:
-        sys.path.append(os.getcwd())  # Last, so that the folder cannot shadow an installed package.
-    return modelzoo.from_pretrained(**settings["model"])
+    arguments = dict(settings["model"])
+    return resolve_name(arguments.pop("_target_"))(**arguments)
 
 
 def _engine(settings: Settings) -> Engine:
-    return modelzoo.Engine(_model(settings), **settings["engine"])
+    from modelzoo.checkpoint.tokenizer import byte_tokenizer
+
+    tokenizer = None if "source" in settings["model"] else byte_tokenizer()
+    return modelzoo.Engine(_model(settings), tokenizer=tokenizer, **settings["engine"])
 
 
 def _answer(arguments: Namespace, settings: Settings, records: list[Record], prompts: list[Any]) -> None:
     """One answer streams as plain text. Several, or any from or to a file, are JSON lines."""
-    options = settings["sampling"] | {"stop": arguments.stop}
+    options = settings["sampling"]
     n = options.pop("n")
     if len(records) == n == 1 and arguments.input is None and arguments.output is None:
         _print_stream(_engine(settings).stream(prompts[0], **options))

@@ -35,7 +35,7 @@ def compose_settings(overrides: Sequence[str]) -> dict[str, dict[str, Any]]:
     if unknown := groups.keys() - {"model", "sampling", "engine"}:
         raise ValueError(f"Unknown setting '{min(unknown)}'. Settings start with model., sampling. or engine.")
     return {
-        group: {name: value for name, value in values.items() if value is not None and not name.startswith("_")}
+        group: {name: value for name, value in values.items() if value is not None and name != "_convert_"}
         for group, values in groups.items()
     }
 

@@ -1,12 +1,23 @@
 """The shared decoder, the model families, and building them from configs and checkpoints."""
 
-from modelzoo.models.blocks import DecoderBlock, GatedMLP, SelfAttention
+from modelzoo.checkpoint.layout import Naming
+from modelzoo.models.blocks import DecoderBlock, SelfAttention
 from modelzoo.models.building import from_config, from_pretrained
 from modelzoo.models.causal_lm import CausalLM
 from modelzoo.models.config import DecoderConfig
 from modelzoo.models.decoder import Decoder
+from modelzoo.models.gemma import GemmaBlock, GemmaForCausalLM
+from modelzoo.models.gemma2 import Gemma2Block, Gemma2ForCausalLM
+from modelzoo.models.gemma3 import Gemma3Block, Gemma3ForCausalLM
+from modelzoo.models.gpt2 import GPT2Block, GPT2LMHeadModel
 from modelzoo.models.llama import LlamaBlock, LlamaConfig, LlamaForCausalLM
+from modelzoo.models.mistral import MistralForCausalLM
+from modelzoo.models.mixtral import MixtralForCausalLM, MoeBlock, MoeConfig
 from modelzoo.models.output import CausalLMOutput
+from modelzoo.models.qwen2 import Qwen2ForCausalLM
+from modelzoo.models.qwen2_moe import Qwen2MoeForCausalLM
+from modelzoo.models.qwen3 import Qwen3ForCausalLM
+from modelzoo.models.qwen3_moe import Qwen3MoeForCausalLM
 from modelzoo.models.registry import register_family
 
 __all__ = [
@@ -15,10 +26,26 @@ __all__ = [
     "Decoder",
     "DecoderBlock",
     "DecoderConfig",
-    "GatedMLP",
+    "GPT2Block",
+    "GPT2LMHeadModel",
+    "Gemma2Block",
+    "Gemma2ForCausalLM",
+    "Gemma3Block",
+    "Gemma3ForCausalLM",
+    "GemmaBlock",
+    "GemmaForCausalLM",
     "LlamaBlock",
     "LlamaConfig",
     "LlamaForCausalLM",
+    "MistralForCausalLM",
+    "MixtralForCausalLM",
+    "MoeBlock",
+    "MoeConfig",
+    "Naming",
+    "Qwen2ForCausalLM",
+    "Qwen2MoeForCausalLM",
+    "Qwen3ForCausalLM",
+    "Qwen3MoeForCausalLM",
     "SelfAttention",
     "from_config",
     "from_pretrained",

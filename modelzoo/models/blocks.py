@@ -5,57 +5,53 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from modelzoo.layers import Attention, GeluAndMul, Linear, Packing, Rotation, SiluAndMul, Swappable
+from modelzoo.layers import Attention, Linear, Packing, Rotation, Swappable
 from modelzoo.layers.attention import Batch
-
-#: By their names in `config.json`.
-GATED_ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
-    "silu": SiluAndMul,
-    "swish": SiluAndMul,
-    "gelu": GeluAndMul,
-    "gelu_new": lambda: GeluAndMul("tanh"),
-    "gelu_pytorch_tanh": lambda: GeluAndMul("tanh"),
-}
-
-
-class GatedMLP(Swappable):
-    slot = "mlp"
-
-    def __init__(self, hidden_size: int, intermediate_size: int, activation: str = "silu", bias: bool = False) -> None:
-        super().__init__()
-        if activation not in GATED_ACTIVATIONS:
-            raise ValueError(f"Unsupported hidden_act '{activation}'. Supported: {', '.join(GATED_ACTIVATIONS)}.")
-        self.packings = {"gate_up_proj": Packing.gate_up(intermediate_size)}
-        self.gate_up_proj = Linear(hidden_size, 2 * intermediate_size, bias=bias)
-        self.act_fn = GATED_ACTIVATIONS[activation]()
-        self.down_proj = Linear(intermediate_size, hidden_size, bias=bias)
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        return self.down_proj(self.act_fn(self.gate_up_proj(hidden)))
+from modelzoo.models.config import DecoderConfig
 
 
 class SelfAttention(Swappable):
-    """The projections around an `Attention` layer, which gets the remaining keyword arguments."""
+    """The projections around an `Attention` layer, which gets the remaining keyword arguments.
+
+    `qk_norm` builds, from the head size, a norm for each head of the queries and of the keys.
+    """
 
     def __init__(
-        self, hidden_size: int, num_heads: int, num_kv_heads: int, head_dim: int, bias: bool = False, **options: Any
+        self,
+        config: DecoderConfig,
+        layer_index: int,
+        *,
+        qk_norm: Callable[[int], nn.Module] | None = None,
+        **options: Any,
     ) -> None:
         super().__init__()
-        self.head_dim = head_dim
-        self.packings = {"qkv_proj": Packing.qkv(num_heads, num_kv_heads, head_dim)}
-        self.qkv_proj = Linear(hidden_size, self.packings["qkv_proj"].width, bias=bias)
-        self.attn = Attention(num_heads, num_kv_heads, head_dim, **options)
-        self.o_proj = Linear(num_heads * head_dim, hidden_size, bias=bias)
+        heads = (config.num_attention_heads, config.num_key_value_heads, config.head_dim)
+        options = {
+            "sliding_window": config.window_of(layer_index),
+            "dropout": config.attention_dropout or 0.0,
+            **options,
+        }
+        self.head_dim = config.head_dim
+        self.packings = {"qkv_proj": Packing.qkv(*heads)}
+        self.qkv_proj = Linear(config.hidden_size, self.packings["qkv_proj"].width, bias=config.qkv_bias)
+        self.q_norm = self.k_norm = None
+        if qk_norm is not None:
+            self.q_norm, self.k_norm = qk_norm(config.head_dim), qk_norm(config.head_dim)
+        self.attn = Attention(*heads, **options)
+        self.o_proj = Linear(config.num_attention_heads * config.head_dim, config.hidden_size, bias=config.o_proj_bias)
 
-    def forward(self, hidden: Tensor, rotation: Rotation, batch: Batch = None) -> Tensor:
+    def forward(self, hidden: Tensor, rotation: Rotation | None, batch: Batch = None) -> Tensor:
         projections = self.packings["qkv_proj"].split(self.qkv_proj(hidden))
         q, k, v = (projection.unflatten(-1, (-1, self.head_dim)) for projection in projections)
-        q, k = rotation(q, k)
+        if self.q_norm is not None and self.k_norm is not None:
+            q, k = self.q_norm(q), self.k_norm(k)
+        if rotation is not None:
+            q, k = rotation(q, k)
         return self.o_proj(self.attn(q, k, v, batch).flatten(-2))
 
 
 class DecoderBlock(Swappable):
-    """A pre-norm block. A family's subclass creates the four modules."""
+    """A pre-norm block. A family's subclass takes `(config, layer_index)` and creates the four modules."""
 
     slot = "block"
     input_layernorm: nn.Module
@@ -63,7 +59,11 @@ class DecoderBlock(Swappable):
     post_attention_layernorm: nn.Module
     mlp: nn.Module
 
-    def forward(self, hidden: Tensor, rotation: Rotation, batch: Batch = None) -> Tensor:
+    def __init__(self, layer_index: int) -> None:
+        super().__init__()
+        self.layer_index = layer_index
+
+    def forward(self, hidden: Tensor, rotation: Rotation | None, batch: Batch = None) -> Tensor:
         """Takes and returns the residual stream."""
         hidden = hidden + self.self_attn(self.input_layernorm(hidden), rotation, batch)
         return hidden + self.mlp(self.post_attention_layernorm(hidden))

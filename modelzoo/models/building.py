@@ -1,26 +1,24 @@
 """`from_pretrained` and `from_config`."""
 
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 from transformers import PreTrainedConfig
 
 from modelzoo.checkpoint import CheckpointError
 from modelzoo.checkpoint.config import ConfigLike, parse_config, read_fields
-from modelzoo.checkpoint.layout import distinct_tensors
 from modelzoo.checkpoint.reading import StoredWeights, listing
 from modelzoo.checkpoint.source import GENERATION_CONFIG, Source, read_json
 from modelzoo.models.causal_lm import CausalLM
 from modelzoo.models.config import DecoderConfig
-from modelzoo.models.matching import match_weights, untied_if_stored_apart
+from modelzoo.models.matching import match_weights, untied_if_stored_apart, without_storage
 from modelzoo.models.parts import Parts, apply_parts
 from modelzoo.models.registry import family_for
 from modelzoo.models.saving import Origin
+from modelzoo.models.storage import MATRIX_MODULES, allocate, matrices_deferred, tensor_defaults
 from modelzoo.platforms import resolve_device
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -45,15 +43,14 @@ def from_pretrained(
     """
     device, dtype = resolve_device(device), _read_dtype(dtype)
     checkpoint = Source(source, revision)
-    fields, saved_parts = read_fields(checkpoint.folder)
-    family = family_for(fields)
+    family, fields, saved_parts = _identify(checkpoint.folder)
     source_config = parse_config(family.source_config_class, fields, overrides)
-    config = family.config_class.read(source_config)
-    stored = None if device.type == "meta" else StoredWeights(checkpoint.weight_files())
+    config = family.read_config(source_config)
+    stored = None if device.type == "meta" else StoredWeights(checkpoint.weight_files(), family.naming)
     dtype = dtype or _read_dtype(source_config.dtype) or (stored and stored.dtype) or torch.get_default_dtype()
     # An override that ties the two is honoured, and drops the stored head.
     if stored and "tie_word_embeddings" not in (overrides or {}):
-        config = untied_if_stored_apart(config, stored)
+        config = untied_if_stored_apart(config, stored, family.naming)
 
     model = _assemble(family, config, source_config, device, dtype, parts, saved_parts, checkpoint.folder)
     if (checkpoint.folder / GENERATION_CONFIG).exists():
@@ -61,11 +58,10 @@ def from_pretrained(
     if overrides and "eos_token_id" in overrides:
         model.generation_config["eos_token_id"] = overrides["eos_token_id"]
     if stored:
-        published = family.config_class.read(parse_config(family.source_config_class, fields)) if overrides else config
-        stock = _stock(family, config, dtype)
-        layout = match_weights(stored, model, stock, _stock(family, published, dtype) if overrides else stock)
-        _allocate(model, device)
-        stored.load(layout, distinct_tensors(model)[0])
+        published = family.read_config(parse_config(family.source_config_class, fields)) if overrides else config
+        layout = match_weights(stored, model, published)
+        allocate(model, device)
+        stored.load(layout, model.state_dict())
     return model.eval()
 
 
@@ -83,14 +79,21 @@ def from_config(
         config: a `config.json`, its folder, a dict of its fields, or a transformers config.
     """
     device = resolve_device(device)
-    fields, saved_parts = read_fields(config)
-    family = family_for(fields)
+    family, fields, saved_parts = _identify(config)
     source_config = parse_config(family.source_config_class, fields, overrides)
     dtype = _read_dtype(dtype) or _read_dtype(source_config.dtype) or torch.get_default_dtype()
-    model = _assemble(family, family.config_class.read(source_config), source_config, device, dtype, parts, saved_parts)
+    model = _assemble(family, family.read_config(source_config), source_config, device, dtype, parts, saved_parts)
     if device.type != "meta":
-        _initialize(model, _stock(family, model.config, dtype), _allocate(model, device))
+        allocate(model, device)
+        _initialize(model)
     return model.eval()
+
+
+def _identify(config: ConfigLike) -> tuple[type[CausalLM], dict[str, Any], dict[str, str]]:
+    """The config's family, the fields of its language model, and the parts that it was saved with."""
+    fields, saved_parts = read_fields(config)
+    family = family_for(fields)
+    return family, family.text_fields(fields), saved_parts
 
 
 def _read_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
@@ -103,23 +106,6 @@ def _read_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
     return found
 
 
-@contextmanager
-def _tensor_defaults(device: torch.device | str, dtype: torch.dtype) -> Iterator[None]:
-    previous = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        with torch.device(device):
-            yield
-    finally:
-        torch.set_default_dtype(previous)
-
-
-def _stock(family: type[CausalLM], config: DecoderConfig, dtype: torch.dtype) -> CausalLM:
-    """The family's own modules, with no storage."""
-    with _tensor_defaults("meta", dtype):
-        return family(config)  # type: ignore[call-arg]
-
-
 def _assemble(
     family: type[CausalLM],
     config: DecoderConfig,
@@ -130,9 +116,10 @@ def _assemble(
     saved_parts: Mapping[str, str],
     folder: Path | None = None,
 ) -> CausalLM:
-    """The model with its parts. Only they have storage yet, since what they add keeps its constructor's values."""
-    model = _stock(family, config, dtype)
-    with _tensor_defaults(device, dtype):
+    """The model with its parts. The family's own matrices have no storage yet."""
+    with tensor_defaults(device, dtype):
+        with matrices_deferred():
+            model = family(config)  # type: ignore[call-arg]
         replaced = apply_parts(model, parts or {})
     model.tie_weights()
     if absent := [f"{name} was a {part}" for name, part in saved_parts.items() if name not in replaced]:
@@ -143,38 +130,11 @@ def _assemble(
     return model
 
 
-def _allocate(model: nn.Module, device: torch.device) -> list[nn.Module]:
-    """Give each meta parameter uninitialised storage, keeping shared ones shared. Returns their modules."""
-    for name, buffer in model.named_buffers():
-        if buffer.is_meta:
-            raise ValueError(f"The buffer {name} was built without storage. Create it on the CPU, or in a part.")
-    allocated: dict[nn.Parameter, nn.Parameter] = {}
-    owners = []
-    for module in model.modules():
-        empty = {name: parameter for name, parameter in module.named_parameters(recurse=False) if parameter.is_meta}
-        for name, parameter in empty.items():
-            if parameter not in allocated:
-                storage = torch.empty(parameter.shape, dtype=parameter.dtype, device=device)
-                allocated[parameter] = nn.Parameter(storage, parameter.requires_grad)
-            setattr(module, name, allocated[parameter])
-        if empty:
-            owners.append(module)
-    return owners
-
-
 @torch.no_grad()
-def _initialize(model: CausalLM, stock: CausalLM, uninitialized: list[nn.Module]) -> None:
-    """Draw the family's matrices as transformers does, inside parts too. What a part adds stays as it is."""
-    stock_names = dict(stock.named_modules())
+def _initialize(model: CausalLM) -> None:
+    """Draw the family's matrices, inside parts too. What a part adds stays as it is."""
+    stock_names = dict(without_storage(type(model), model.config).named_modules())
     # In reverse, so that a tied embedding comes after the head and its padding row stays zero.
     for name, module in reversed(list(model.named_modules())):
-        if name in stock_names and isinstance(module, nn.Linear | nn.Embedding):
-            module.weight.normal_(std=model.config.initializer_range)
-            if isinstance(module, nn.Linear) and module.bias is not None:
-                module.bias.zero_()
-            if isinstance(module, nn.Embedding) and module.padding_idx is not None:
-                module.weight[module.padding_idx] = 0
-        elif module in uninitialized:
-            if not callable(reset := getattr(module, "reset_parameters", None)):
-                raise TypeError(f"{type(module).__name__} needs a reset_parameters method to get random weights.")
-            reset()
+        if name in stock_names and isinstance(module, MATRIX_MODULES):
+            model.initialize(name, module)

@@ -1,6 +1,7 @@
 """The base class of every family: a decoder and a head over the vocabulary."""
 
 import os
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -8,35 +9,59 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from modelzoo.layers import Linear, LogitsProcessor, RaggedBatch
+from modelzoo.checkpoint.layout import Naming
+from modelzoo.layers import Experts, Linear, LogitsProcessor, MoE, RaggedBatch
+from modelzoo.layers.moe import balancing_loss
+from modelzoo.models.checks import check_indices
 from modelzoo.models.config import DecoderConfig
 from modelzoo.models.decoder import Decoder
+from modelzoo.models.matching import replace_weights
 from modelzoo.models.output import CausalLMOutput
 from modelzoo.models.saving import Origin, save_model
-from modelzoo.platforms import platform_for
 
 IGNORED_LABEL = -100
 
 
 class CausalLM(nn.Module):
-    """A family subclasses this with a constructor that takes its config alone, and has its architecture's name."""
+    """A family subclasses this, with its architecture's name and a constructor that takes its config alone."""
 
     #: The transformers class that reads the family's `config.json`.
     source_config_class: ClassVar[type[PreTrainedConfig]]
-    #: The frozen dataclass that the constructor takes.
-    config_class: ClassVar[type[DecoderConfig]] = DecoderConfig
+    naming: ClassVar[Naming] = Naming()
 
-    def __init__(self, config: DecoderConfig, decoder: Decoder, *, logit_soft_cap: float | None = None) -> None:
+    def __init__(
+        self, config: DecoderConfig, decoder: Decoder, *, logit_scale: float = 1.0, logit_soft_cap: float | None = None
+    ) -> None:
         super().__init__()
-        self.config = config
+        self.config: Any = config
         #: The fields of `generation_config.json`, which give the `Engine` its defaults.
         self.generation_config: dict[str, Any] = {}
         self.origin: Origin | None = None
         self.model = decoder
         self.lm_head = Linear(config.hidden_size, config.vocab_size, bias=False)
         self.lm_head.slot = None  # It may share the embedding, so only its name selects it.
-        self.logits_processor = LogitsProcessor(config.vocab_size, soft_cap=logit_soft_cap)
+        self.logits_processor = LogitsProcessor(config.vocab_size, scale=logit_scale, soft_cap=logit_soft_cap)
         self.tie_weights()
+
+    @classmethod
+    def text_fields(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """The part of a `config.json` that describes the language model, which is usually all of it."""
+        return fields
+
+    @classmethod
+    def read_config(cls, source: PreTrainedConfig) -> DecoderConfig:
+        """The frozen dataclass that the constructor takes."""
+        return DecoderConfig.read(source)
+
+    def initialize(self, name: str, module: nn.Linear | nn.Embedding | Experts) -> None:
+        """Draw one module's random weights, for `from_config`."""
+        for kind, parameter in module.named_parameters(recurse=False):
+            if kind == "bias":
+                parameter.zero_()
+            elif kind in ("weight", "gate_up_proj", "down_proj"):
+                parameter.normal_(std=self.config.initializer_range)
+        if isinstance(module, nn.Embedding) and module.padding_idx is not None:
+            module.weight[module.padding_idx] = 0
 
     def tie_weights(self) -> None:
         if self.config.tie_word_embeddings:
@@ -50,6 +75,23 @@ class CausalLM(nn.Module):
     def dtype(self) -> torch.dtype:
         return next(self.parameters()).dtype
 
+    def get_input_embeddings(self) -> nn.Module:
+        return self.model.embed_tokens
+
+    def get_output_embeddings(self) -> nn.Module:
+        return self.lm_head
+
+    def gradient_checkpointing_enable(self) -> None:
+        """Run each block again in the backward pass instead of keeping its activations."""
+        self.model.gradient_checkpointing = True
+
+    def gradient_checkpointing_disable(self) -> None:
+        self.model.gradient_checkpointing = False
+
+    def prepare_inputs_for_generation(self, *args: Any, **kwargs: Any) -> Any:
+        """peft's CAUSAL_LM wrapper looks this up when it is built."""
+        raise TypeError("A modelzoo model generates through modelzoo.Engine(model).")
+
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -57,29 +99,60 @@ class CausalLM(nn.Module):
         position_ids: Tensor | None = None,
         inputs_embeds: Tensor | None = None,
         labels: Tensor | None = None,
-        output_hidden_states: bool = False,
+        output_hidden_states: bool | None = False,
+        output_router_logits: bool | None = None,
         *,
         num_items_in_batch: int | Tensor | None = None,
         batch: RaggedBatch | None = None,
+        **wrapper_flags: Any,
     ) -> CausalLMOutput:
         """Run `[batch, tokens]` ids, with transformers' meaning for each argument.
 
         With `batch`, as under the `Engine`, the ids are `[tokens]` and `logits` has a row per sequence.
         """
+        for flag, value in wrapper_flags.items():  # peft passes these whether or not its caller did.
+            if not (flag == "return_dict" or (flag in ("output_attentions", "use_cache") and not value)):
+                raise TypeError(f"{type(self).__name__}.forward does not take '{flag}'.")
         if batch is None and input_ids is not None:
-            _check_ids("input_ids", input_ids, self.config.vocab_size)
-        # An additive mask, with 0 for the tokens to keep, would otherwise be read the wrong way round.
-        if attention_mask is not None and _can_read(attention_mask) and (attention_mask != attention_mask.bool()).any():
-            raise ValueError("attention_mask must hold only 0 and 1: 1 for a token, 0 for padding.")
-        hidden, hidden_states = self.model(
-            input_ids, attention_mask, position_ids, inputs_embeds, output_hidden_states, batch=batch
-        )
+            check_indices("input_ids", input_ids, self.config.vocab_size)
+        if output_router_logits is None:
+            output_router_logits = batch is None and getattr(self.config, "output_router_logits", False)
+
+        routed = [module for module in self.modules() if isinstance(module, MoE)] if output_router_logits else []
+        router_logits: list[Tensor] = []
+        for module in routed:
+            module.recorded_logits = router_logits
+        try:
+            hidden, hidden_states = self.model(
+                input_ids, attention_mask, position_ids, inputs_embeds, bool(output_hidden_states), batch=batch
+            )
+        finally:
+            for module in routed:
+                module.recorded_logits = None
+
         output = CausalLMOutput(hidden, self.logits_processor, self.lm_head, hidden_states)
         if labels is not None:
             output.loss = self._loss(hidden, labels.to(hidden.device), num_items_in_batch)
         elif batch is None or not batch.all_logits:
             output.logits = self.logits_processor(hidden, self.lm_head, batch)
+        if routed:
+            if len(router_logits) < len(routed):
+                raise ValueError("output_router_logits needs every MoE layer to call its router_logits method.")
+            output.router_logits = tuple(router_logits)
+            output.aux_loss = balancing_loss(router_logits, routed[0].router.top_k, attention_mask)
+            if output.loss is not None:
+                output.loss = output.loss + getattr(self.config, "router_aux_loss_coef", 0.0) * output.aux_loss
         return output
+
+    def load_weights(
+        self, weights: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]], *, partial: bool = False
+    ) -> None:
+        """Copy tensors into the model in place, so that an `Engine` over it sees them at once.
+
+        They have a checkpoint's names, a transformers model's, or this model's own. With `partial`, some may be left
+        out. On an error, nothing has changed.
+        """
+        replace_weights(self, dict(weights), partial=partial)
 
     def save_pretrained(self, folder: str | os.PathLike[str], *, max_shard_size: int | str = "5GB") -> None:
         """Write a Hugging Face folder. If the save fails, a checkpoint that was already there stays whole."""
@@ -91,21 +164,6 @@ class CausalLM(nn.Module):
         targets = F.pad(labels[..., 1:], (0, 1), value=IGNORED_LABEL).flatten()
         counted = targets != IGNORED_LABEL
         targets = targets.where(counted, 0)
-        _check_ids("labels", targets, self.config.vocab_size)
+        check_indices("labels", targets, self.config.vocab_size)
         logprobs = self.logits_processor.token_logprobs(hidden.flatten(0, -2), self.lm_head, targets).logprobs
         return -logprobs.where(counted, 0).sum() / (counted.sum() if num_items is None else num_items)
-
-
-def _check_ids(name: str, ids: Tensor, vocab_size: int) -> None:
-    """On a GPU a bad id would be a device-side assertion, which ends the process's use of the device."""
-    if not isinstance(ids, Tensor) or ids.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"{name} must be a tensor of int32 or int64 token ids.")
-    if _can_read(ids) and (outside := (ids < 0) | (ids >= vocab_size)).any():
-        raise ValueError(f"{name} holds the token id {int(ids[outside][0])}, outside the vocabulary of {vocab_size}.")
-
-
-def _can_read(tensor: Tensor) -> bool:
-    """Whether its values exist, as they do not while a compiler or a graph is recording."""
-    if torch.compiler.is_compiling() or tensor.is_meta or torch._C._are_functorch_transforms_active():
-        return False
-    return not platform_for(tensor.device).is_recording()

@@ -1,16 +1,16 @@
 """The settings that every decoder family has."""
 
-from dataclasses import dataclass, fields
+from dataclasses import MISSING, dataclass, fields
 from typing import Any, Self
 
 from transformers import PreTrainedConfig
 
-from modelzoo.layers.rope_schemes import RopeScheme, read_scheme
+_SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 
 
 @dataclass(frozen=True, kw_only=True)
 class DecoderConfig:
-    """Fields have their `config.json` names. A family subclasses it to add its own."""
+    """Fields have Llama's `config.json` names. A family subclasses it to add its own."""
 
     model_type: str
     vocab_size: int
@@ -20,33 +20,48 @@ class DecoderConfig:
     num_attention_heads: int
     num_key_value_heads: int
     head_dim: int
+    hidden_act: str
     max_position_embeddings: int
+    attention_dropout: float | None
     tie_word_embeddings: bool
     initializer_range: float
-    pad_token_id: int | None
-    rope_theta: float
-    rope_scheme: RopeScheme
+    qkv_bias: bool = False
+    o_proj_bias: bool = False
+    mlp_bias: bool = False
+    #: For each layer, how many keys a query sees, or None for all of them. Empty if no layer has a window.
+    sliding_windows: tuple[int | None, ...] = ()
 
     def __post_init__(self) -> None:
-        sizes = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-        for name in (*sizes, "num_key_value_heads", "head_dim", "max_position_embeddings"):
+        for name in (*_SIZES, "num_key_value_heads", "head_dim", "max_position_embeddings"):
             if getattr(self, name) < 1:
                 raise ValueError(f"{name} must be at least 1, not {getattr(self, name)}.")
-        if self.pad_token_id is not None and abs(self.pad_token_id) >= self.vocab_size:
-            raise ValueError(f"pad_token_id {self.pad_token_id} is outside the vocabulary of {self.vocab_size}.")
 
     @property
     def context_length(self) -> int:
-        """The longest sequence that the model is meant for, with any extension by its RoPE scheme."""
-        return self.rope_scheme.context_length(self.max_position_embeddings)
+        """The longest sequence that the model is meant for."""
+        return self.max_position_embeddings
+
+    def window_of(self, layer_index: int) -> int | None:
+        return self.sliding_windows[layer_index] if self.sliding_windows else None
 
     @classmethod
     def read(cls, source: PreTrainedConfig, **values: Any) -> Self:
-        """Take each field from the attribute of `source` with the same name, unless `values` has it."""
+        """Take `values`, and from the attributes of `source` every other field that has no default."""
         if not getattr(source, "is_causal", True):
             raise ValueError("is_causal=false is not supported: attention is always causal.")
-        rope = {**source.rope_parameters, "max_position_embeddings": source.max_position_embeddings}
-        values = {"rope_theta": rope["rope_theta"], "rope_scheme": read_scheme(rope), **values}
-        return cls(
-            **{field.name: getattr(source, field.name) for field in fields(cls) if field.name not in values}, **values
+        values.setdefault(
+            "head_dim", getattr(source, "head_dim", None) or source.hidden_size // max(source.num_attention_heads, 1)
         )
+        required = [field.name for field in fields(cls) if field.default is field.default_factory is MISSING]
+        if absent := [name for name in required if name not in values and not hasattr(source, name)]:
+            raise ValueError(f"The config has no {', '.join(absent)}.")
+        return cls(**{name: getattr(source, name) for name in required if name not in values}, **values)
+
+
+def windows_by_layer_type(source: PreTrainedConfig) -> tuple[int | None, ...]:
+    """`sliding_windows` for a config with `layer_types`."""
+    if unknown := set(source.layer_types) - {"full_attention", "sliding_attention"}:
+        raise ValueError(f"layer_types has '{min(unknown)}', which is not supported.")
+    if "sliding_attention" in source.layer_types and not source.sliding_window:
+        raise ValueError("layer_types has sliding layers, but sliding_window is unset or switched off.")
+    return tuple(source.sliding_window if kind == "sliding_attention" else None for kind in source.layer_types)

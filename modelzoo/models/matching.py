@@ -1,50 +1,59 @@
 """Matching a checkpoint's tensors to a model's, strictly: every difference is explained or is an error."""
 
+from __future__ import annotations
+
 import logging
+from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
 
 from modelzoo.checkpoint import CheckpointError
-from modelzoo.checkpoint.layout import Piece, checkpoint_layout, distinct_tensors, packings_of
+from modelzoo.checkpoint.layout import Naming, Piece, checkpoint_layout, distinct_tensors, packings_of
 from modelzoo.checkpoint.reading import StoredWeights, listing
-from modelzoo.models.causal_lm import CausalLM
 from modelzoo.models.config import DecoderConfig
 from modelzoo.models.parts import is_within
 
+if TYPE_CHECKING:
+    from modelzoo.models.causal_lm import CausalLM
+
 logger = logging.getLogger(__name__)
 
-_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+
+def without_storage(family: type[CausalLM], config: DecoderConfig) -> CausalLM:
+    """The family's own modules for `config`, to compare another model with."""
+    with torch.device("meta"):
+        return family(config)  # type: ignore[call-arg]
 
 
-def untied_if_stored_apart(config: DecoderConfig, stored: StoredWeights) -> DecoderConfig:
+def untied_if_stored_apart(config: DecoderConfig, stored: StoredWeights, naming: Naming) -> DecoderConfig:
     """Some fine-tunes train the head alone and leave the config's tie on. Like transformers, trust the weights."""
-    stores_both = _HEAD in stored.names and _EMBEDDING in stored.names
-    if not config.tie_word_embeddings or not stores_both or stored.are_equal(_HEAD, _EMBEDDING):
+    head, embedding = map(naming.saved_name, ("lm_head.weight", "model.embed_tokens.weight"))
+    stores_both = head in stored.names and embedding in stored.names
+    if not config.tie_word_embeddings or not stores_both or stored.are_equal(head, embedding):
         return config
     logger.warning("The config ties the head to the embedding, but the checkpoint's two differ: loading both.")
     return replace(config, tie_word_embeddings=False)
 
 
-def match_weights(stored: StoredWeights, model: CausalLM, stock: CausalLM, published: CausalLM) -> dict[str, Piece]:
-    """Where in `model` each stored tensor goes.
-
-    `stock` is the model without its parts, and `published` is that without the config's overrides too.
-    """
-    tensors, aliases = distinct_tensors(model)
-    layout = checkpoint_layout(tensors, packings_of(stock) | packings_of(model))
-    for alias, first in aliases.items():
-        if first not in stored.names and alias in stored.names and first in layout:
-            layout[alias] = layout.pop(first)
-    stock_names, published_names = _stored_names(stock), _stored_names(published)
+def match_weights(stored: StoredWeights, model: CausalLM, published_config: DecoderConfig) -> dict[str, Piece]:
+    """Where in `model` each stored tensor goes. `published_config` is the model's without its overrides."""
+    stock = without_storage(type(model), model.config)
+    published = stock if published_config == model.config else without_storage(type(model), published_config)
+    stock_layout, published_layout = (_layout_of(m, m.state_dict(), m, stored.names) for m in (stock, published))
+    layout, copies = _locate(stored, model, stock)
 
     absent = [name for name in layout if name not in stored.names]
-    unused = [name for name in stored.names if name not in layout]
-    if missing := [name for name in absent if name in stock_names]:
+    unused = [name for name in stored.names if name not in layout and name not in copies]
+    if missing := [name for name in absent if name in stock_layout]:
         raise CheckpointError(f"The checkpoint is missing {len(missing)} of the model's tensors: {listing(missing)}.")
-    if extra := [name for name in unused if name not in published_names and name not in aliases]:
+    if extra := [name for name in unused if name not in published_layout]:
         raise CheckpointError(f"The checkpoint has extra tensors that the model has no place for: {listing(extra)}.")
-    dropped = [name for name in unused if name not in aliases or stock.config != published.config]
-    for part in model.origin.replaced if model.origin else ():
-        lost, fresh = ([name for name in names if is_within(name, [part])] for names in (dropped, absent))
+    for part in model.origin.replaced if model.origin and absent and unused else ():
+        lost = [name for name in unused if is_within(published_layout[name].name, [part])]
+        fresh = [name for name in absent if is_within(layout[name].name, [part])]
         if lost and fresh:
             raise CheckpointError(
                 f"The part at {part} has no place for {listing(lost)}, while its own {listing(fresh)} would stay "
@@ -52,13 +61,47 @@ def match_weights(stored: StoredWeights, model: CausalLM, stock: CausalLM, publi
             )
 
     layout = {name: piece for name, piece in layout.items() if name in stored.names}
-    stored.check(layout, tensors)
+    stored.check(layout, model.state_dict())
     if absent:
         logger.warning("Added by parts, and kept as constructed: %s.", listing(absent))
-    if dropped:
+    if dropped := unused + [name for name, original in copies.items() if not stored.are_equal(name, original)]:
         logger.warning("Not loaded, since overrides or parts leave no place for them: %s.", listing(dropped))
     return layout
 
 
-def _stored_names(model: CausalLM) -> set[str]:
-    return set(checkpoint_layout(model.state_dict(), packings_of(model)))
+def replace_weights(model: CausalLM, weights: Mapping[str, Tensor], *, partial: bool) -> None:
+    stored = StoredWeights(weights, model.naming)
+    layout, copies = _locate(stored, model, without_storage(type(model), model.config))
+    if extra := [name for name in stored.names if name not in layout and name not in copies]:
+        raise CheckpointError(f"The model has no place for these tensors: {listing(extra)}.")
+    if not partial and (missing := [name for name in layout if name not in stored.names]):
+        raise CheckpointError(f"These tensors are missing: {listing(missing)}. To leave some out, pass partial=True.")
+    if differing := [f"{name} and {first}" for name, first in copies.items() if not stored.are_equal(name, first)]:
+        raise CheckpointError(f"The model has one tensor for each of these pairs, which differ: {listing(differing)}.")
+    layout = {name: piece for name, piece in layout.items() if name in stored.names}
+    tensors = model.state_dict()
+    stored.check(layout, tensors)
+    stored.load(layout, tensors)
+
+
+def _layout_of(
+    model: CausalLM, tensors: Mapping[str, Tensor], stock: CausalLM, stored: Collection[str]
+) -> dict[str, Piece]:
+    # A part need not repeat the packings of the built-in that it replaces.
+    return checkpoint_layout(tensors, packings_of(stock) | packings_of(model), model.naming, stored)
+
+
+def _locate(stored: StoredWeights, model: CausalLM, stock: CausalLM) -> tuple[dict[str, Piece], dict[str, str]]:
+    """The model's layout, and for each stored tensor that only repeats a shared one, the name that is loaded."""
+    tensors, aliases = distinct_tensors(model)
+    layout = _layout_of(model, tensors, stock, stored.names)
+    copies = {}
+    for alias, first in aliases.items():
+        originals, repeats = (_layout_of(model, {name: tensors[first]}, stock, stored.names) for name in (first, alias))
+        for original, (repeat, piece) in zip(originals, repeats.items(), strict=False):
+            if repeat in stored.names and original in stored.names:
+                copies[repeat] = original
+            elif repeat in stored.names and original in layout:
+                del layout[original]
+                layout[repeat] = piece
+    return layout, copies

@@ -18,6 +18,10 @@ class CausalLMOutput:
     head: Callable[[Tensor], Tensor] = field(repr=False)
     hidden_states: tuple[Tensor, ...] | None = None
     loss: Tensor | None = None
+    #: `[batch * tokens, experts]` for each MoE layer.
+    router_logits: tuple[Tensor, ...] | None = None
+    #: The balancing loss, which `loss` includes, times `router_aux_loss_coef`.
+    aux_loss: Tensor | None = None
     _logits: Tensor | None = None
 
     @property

@@ -19,7 +19,7 @@ def apply_parts(model: nn.Module, parts: Parts) -> list[str]:
     Only the model's own modules are candidates, never those that a part adds, so a part may wrap its built-in.
     """
     factories = {key: _resolved(key, part) for key, part in parts.items()}
-    stock = {name: (type(module), getattr(module, "slot", None)) for name, module in model.named_modules() if name}
+    stock = {name: (type(module), _slot(name, module)) for name, module in model.named_modules() if name}
     replaced: dict[str, str] = {}
     matched = set()
     for name, (builtin, slot) in stock.items():
@@ -46,6 +46,10 @@ def apply_parts(model: nn.Module, parts: Parts) -> list[str]:
 def is_within(name: str, modules: Mapping[str, object] | list[str]) -> bool:
     """Whether `name` is one of `modules`, or something inside one."""
     return any(name == module or name.startswith(f"{module}.") for module in modules)
+
+
+def _slot(name: str, module: nn.Module) -> str | None:
+    return "qk_norm" if name.endswith((".q_norm", ".k_norm")) else getattr(module, "slot", None)
 
 
 def _resolved(key: str, part: Part | str) -> Part:
@@ -87,5 +91,5 @@ def _build(key: str, part: Part, name: str, builtin: Swappable) -> nn.Module:
 
 def _is_builtin(cls: type) -> bool:
     """Whether `cls` is one of the library's layers, as opposed to a base class with no arithmetic."""
-    computes = "forward_native" in vars(cls) or "forward" in vars(cls)
+    computes = issubclass(cls, Swappable) and ("forward_native" in vars(cls) or "forward" in vars(cls))
     return computes and cls is not MultiPlatformOp and cls.__module__.startswith("modelzoo.")

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
 from modelzoo.checkpoint.config import mark_custom
 from modelzoo.checkpoint.layout import checkpoint_layout, distinct_tensors, packings_of
 from modelzoo.checkpoint.reading import listing
-from modelzoo.checkpoint.source import CONFIG, GENERATION_CONFIG
+from modelzoo.checkpoint.source import CONFIG, GENERATION_CONFIG, read_json
 from modelzoo.checkpoint.writing import write_checkpoint
+from modelzoo.models.matching import without_storage
 from modelzoo.models.parts import is_within
 
 if TYPE_CHECKING:
@@ -38,8 +38,10 @@ class Origin:
 def save_model(model: CausalLM, folder: str | os.PathLike[str], max_shard_size: int | str) -> None:
     if model.origin is None:
         raise ValueError("Only a model from from_pretrained or from_config has a config.json to save.")
-    with torch.device("meta"):
-        stock = type(model)(model.config)  # type: ignore[call-arg]
+    folder = Path(folder).expanduser()
+    if (folder / CONFIG).is_file() and "text_config" in read_json(folder / CONFIG):
+        raise ValueError(f"{folder} holds a multimodal checkpoint, whose other half would be lost. Save elsewhere.")
+    stock = without_storage(type(model), model.config)
     custom = _custom_modules(model, stock, model.origin.replaced)
     tensors, aliases = distinct_tensors(model)
     if any(tensor.is_meta for tensor in tensors.values()):
@@ -51,11 +53,15 @@ def save_model(model: CausalLM, folder: str | os.PathLike[str], max_shard_size: 
     _check_fits_config(model, stock, custom)
 
     fields: dict[str, Any] = json.loads(model.origin.config.to_json_string())
-    fields |= {"architectures": [type(model).__name__], "tie_word_embeddings": tied}
+    fields |= {
+        "model_type": model.config.model_type,
+        "architectures": [type(model).__name__],
+        "tie_word_embeddings": tied,
+    }
     fields["dtype"] = str(model.dtype).removeprefix("torch.")
-    layout = checkpoint_layout(tensors, packings_of(stock) | packings_of(model))
+    layout = checkpoint_layout(tensors, packings_of(stock) | packings_of(model), model.naming)
     write_checkpoint(
-        Path(folder).expanduser(),
+        folder,
         {name: piece.of(tensors[piece.name]) for name, piece in layout.items()},
         {CONFIG: mark_custom(fields, custom) if custom else fields, GENERATION_CONFIG: model.generation_config},
         max_shard_size,

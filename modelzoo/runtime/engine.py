@@ -5,12 +5,14 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, Unpack
 
-import torch
+from torch import nn
 from tqdm.auto import tqdm
 
 from modelzoo.checkpoint.tokenizer import load_tokenizer
-from modelzoo.models import CausalLM, from_pretrained
+from modelzoo.models import from_pretrained
+from modelzoo.models.saving import Origin
 from modelzoo.platforms import platform_for
+from modelzoo.runtime import protocol
 from modelzoo.runtime.generating import GenerationLoop, GenerationRequest, rng_for
 from modelzoo.runtime.options import Options, Sampling, integer, number, report_unapplied, resolve
 from modelzoo.runtime.prompts import Conversation, Prompt, PromptEncoder, is_conversation
@@ -26,6 +28,7 @@ class Engine:
     """Runs a model with continuous batching over a paged cache. It uses the model's own modules and weights.
 
     Args:
+        model: a `CausalLM`, or any module whose `forward(input_ids, batch)` hands the batch to its `Attention` layers.
         tokenizer: a transformers tokenizer; by default the one in the model's checkpoint, if any.
         block_size: tokens per cache block; the platform's choice by default.
         max_batch_tokens: the most tokens in one step. Longer prompts run in chunks.
@@ -37,7 +40,7 @@ class Engine:
 
     def __init__(
         self,
-        model: CausalLM,
+        model: nn.Module,
         *,
         tokenizer: Any = None,
         block_size: int | None = None,
@@ -47,20 +50,13 @@ class Engine:
         memory_share: float = 0.8,
         progress: bool = True,
     ) -> None:
-        if not isinstance(model, torch.nn.Module):
-            raise TypeError(
-                f"Engine takes a model, not a {type(model).__name__}. To load one, use Engine.from_pretrained."
-            )
-        if type(model).__module__.startswith("transformers."):
-            raise TypeError(
-                "Engine cannot run a transformers model. Load its checkpoint with modelzoo.from_pretrained."
-            )
-        if model.device.type == "meta":
-            raise ValueError("The model is on the meta device and has no weights to run.")
-        if tokenizer is None and model.origin is not None and model.origin.folder is not None:
-            tokenizer = load_tokenizer(model.origin.folder, model.origin.config)
-        report_unapplied(model.generation_config)
-        platform = platform_for(model.device)
+        protocol.check_runnable(model)
+        origin = getattr(model, "origin", None)
+        if tokenizer is None and isinstance(origin, Origin) and origin.folder is not None:
+            tokenizer = load_tokenizer(origin.folder, origin.config)
+        self._model = model
+        report_unapplied(self._defaults)
+        platform = platform_for(next(model.parameters()).device)
         limits = Limits(
             integer("block_size", platform.block_size if block_size is None else block_size, 1),
             integer("max_batch_tokens", platform.max_batch_tokens if max_batch_tokens is None else max_batch_tokens, 1),
@@ -69,8 +65,7 @@ class Engine:
             number("memory_share", memory_share, 0, 1),
         )
         self.progress = progress
-        self._model = model
-        self._encoder = PromptEncoder(tokenizer, model.config.vocab_size)
+        self._encoder = PromptEncoder(tokenizer, protocol.vocab_size_of(model))
         self._detokenizer = None if tokenizer is None else Detokenizer(tokenizer)
         self._workspace = Workspace(model, limits)
 
@@ -81,7 +76,7 @@ class Engine:
         return cls(from_pretrained(source, **for_model), **arguments)
 
     @property
-    def model(self) -> CausalLM:
+    def model(self) -> Any:
         return self._model
 
     @property
@@ -116,7 +111,7 @@ class Engine:
         given: Any = prompt
         chats = is_conversation(prompt)
         prompts = self._encoder.conversations(given, template_arguments) if chats else self._encoder.prompts([given])
-        sampling = resolve(options, self._model.generation_config, 1)
+        sampling = resolve(options, self._defaults, 1)
         with self._workspace.turn():
             (request,) = self._requests(prompts, 1, sampling, continues=not chats, streaming=True)
         return self._stream(request, sampling)
@@ -148,8 +143,12 @@ class Engine:
                 del workspace
                 platform.release_memory()
 
+    @property
+    def _defaults(self) -> Mapping[str, Any]:
+        return getattr(self._model, "generation_config", None) or {}
+
     def _generate(self, prompts: list[list[int]], n: int, options: Options, *, continues: bool) -> list[Generation]:
-        sampling = resolve(options, self._model.generation_config, len(prompts))
+        sampling = resolve(options, self._defaults, len(prompts))
         with self._workspace.turn():
             requests = self._requests(prompts, integer("n", n, 1), sampling, continues=continues, streaming=False)
             total = sum(request.max_length - request.length for request in requests)
@@ -197,7 +196,7 @@ class Engine:
     def _max_lengths(self, requests: list[tuple[int, int]]) -> list[int]:
         """How long each request, given as (length, new tokens wanted), may become. Refuses one that cannot start."""
         self._workspace.follow_model()
-        context = self._model.config.context_length
+        context = protocol.context_length_of(self._model)
         capacity = self._workspace.pool.fit(min(context, max(map(sum, requests), default=0)))
         for index, (length, new_tokens) in enumerate(requests):
             needed = length + (new_tokens > 0)

@@ -77,6 +77,9 @@ def explain(model: nn.Module, *args: Any, **kwargs: Any) -> Explanation:
     device = resolve_device(None) if example is None else example.device
     seen: dict[nn.Module, Counter[tuple[str, str | None]]] = {layer: Counter() for layer in layers.values()}
 
+    # A wrapper, such as peft's, has one inside.
+    language_model = next((module for module in model.modules() if isinstance(module, CausalLM)), None)
+
     def observe(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not _overrides_forward(layer):
             seen[layer][layer.choose(*args, **{key: value for key, value in kwargs.items() if key != "out"})] += 1
@@ -86,8 +89,8 @@ def explain(model: nn.Module, *args: Any, **kwargs: Any) -> Explanation:
         with strict(False):
             if args or kwargs:
                 model(*args, **kwargs)
-            elif isinstance(model, CausalLM) and device.type != "meta":
-                _run_a_few_tokens(model)
+            elif language_model is not None and device.type != "meta":
+                _run_a_few_tokens(language_model)
     finally:
         for hook in hooks:
             hook.remove()
@@ -100,9 +103,8 @@ def explain(model: nn.Module, *args: Any, **kwargs: Any) -> Explanation:
                 method = "forward"
             reason = fallback or _why_no_kernel(layer, method, device)
             choices.append(LayerChoice(name, type(layer).__name__, method, reason, fallback is not None))
-    language_model = isinstance(model, CausalLM)
-    obstacle = obstacle_to_graphs(model) if language_model else None
-    return Explanation(platform_for(device).name, device, choices, obstacle, language_model)
+    obstacle = obstacle_to_graphs(model) if language_model is not None else None
+    return Explanation(platform_for(device).name, device, choices, obstacle, language_model is not None)
 
 
 @torch.no_grad()

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from modelzoo.layers import Attention, PagedKVCache, RaggedBatch
+from modelzoo.layers.logits import TokenLogprobs
 from modelzoo.platforms import platform_for
+from modelzoo.runtime import protocol
 from modelzoo.runtime.block_pool import BlockPool
 from modelzoo.runtime.graphs import DecodeGraphs, bucket
 from modelzoo.runtime.scheduler import Chunk
@@ -72,13 +74,13 @@ class Runner:
             else:
                 self.batch.token_ids[self.upload(unknown)] = newest[self.upload(newest_rows)].int()
         if graphed:
-            return self.graphs.run(lambda: self._forward().logits, self.batch, self.pool.version)
-        return self._forward().logits
+            return self.graphs.run(self._next_token_logits, self.batch, self.pool.version)
+        return self._next_token_logits()
 
-    def all_outputs(self, chunks: Sequence[Chunk]) -> Any:
-        """The model's output for every token of `chunks`."""
+    def token_logprobs(self, chunks: Sequence[Chunk], rows: Sequence[int], targets: Sequence[int]) -> TokenLogprobs:
+        """What these rows of the step give to `targets`."""
         self._fill(chunks, None, all_logits=True)
-        return self._forward()
+        return protocol.token_logprobs(self._forward(), self.batch, self.upload(rows), self.upload(targets))
 
     def _fill(self, chunks: Sequence[Chunk], pad_to: int | None, *, all_logits: bool = False) -> list[int]:
         """Returns the rows that hold a placeholder for a token still on the device."""
@@ -95,6 +97,9 @@ class Runner:
             batch.insert_sequence(tokens, blocks, cached_length=start, prompt_length=request.prompt_length)
         batch.finalize(pad_to)
         return unknown
+
+    def _next_token_logits(self) -> Tensor:
+        return protocol.next_token_logits(self._forward(), self.batch)
 
     def _forward(self) -> Any:
         self.pool.cache.start_pass()

@@ -38,7 +38,6 @@ def run_scoring(
     results: list[TokenLogprobs] = []
     owners: list[tuple[ScoringRequest, int]] = []
     while chunks := scheduler.schedule():
-        output = runner.all_outputs(chunks)
         rows: list[int] = []
         targets: list[int] = []
         offset = 0
@@ -48,7 +47,7 @@ def run_scoring(
             targets += request.tokens[first + 1 : stop + 1]
             owners.append((request, stop - first))
             offset += stop - start
-        results.append(output.token_logprobs(runner.upload(rows), runner.upload(targets)))
+        results.append(runner.token_logprobs(chunks, rows, targets))
         report(offset)
 
     if results:

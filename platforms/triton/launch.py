@@ -34,7 +34,7 @@ def target_of(device: torch.device) -> Target:
     return Target(properties.multi_processor_count, properties.shared_memory_per_block_optin, properties.major >= 9)
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: object, **options: object) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, /, *args: object, **options: object) -> None:
     """Run `kernel` on the device of its first argument. Every kernel takes a `PDL` constant for `await_inputs`."""
     if 0 in grid:
         return

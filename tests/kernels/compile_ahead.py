@@ -84,6 +84,7 @@ def main(name):
     )
     triton.runtime.driver.set_active(driver)
     launch.Target = lambda: target
+    torch.Tensor.new_empty = torch.Tensor.new_zeros  # No kernel runs, and some results are used as indices.
     needs = []
 
     def compile_only(kernel, grid):

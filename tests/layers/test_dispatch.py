@@ -31,6 +31,7 @@ from modelzoo.layers import (
 )
 from modelzoo.platforms import Platform, current_platform, strict, use_platform
 from modelzoo.platforms.builtin import BUILTIN_PLATFORMS, CpuPlatform
+from tests.families import fields_of
 from tests.support import DEVICE, TINY, assert_close, native, noisy, packed_qkv, paged_batch, randn
 
 X = torch.ones(2)
@@ -275,9 +276,18 @@ class TestCompile:
             ids = torch.randint(100, (2, length), device=DEVICE)
             torch.testing.assert_close(compiled(ids).logits, model(ids).logits, atol=1e-4, rtol=1e-4)
 
-    def test_a_training_step(self, triton_platform):
-        model, ids = noisy(modelzoo.from_config(TINY)), torch.randint(100, (2, 6), device=DEVICE)
-        losses = [run(ids, attention_mask=ids > 9, labels=ids).loss for run in (self.compiled(model), model)]
+    @pytest.mark.parametrize("family", ["gemma2", "qwen2_moe"])
+    @pytest.mark.parametrize("path", ["kernels", "native"])
+    def test_a_training_step(self, family, path, request):
+        if path == "kernels":
+            request.getfixturevalue("triton_platform")
+        elif DEVICE.type == "cuda":
+            pytest.skip("the CPU run covers it")
+        model, ids = noisy(modelzoo.from_config(fields_of(family))), torch.randint(100, (2, 6), device=DEVICE)
+        losses = [
+            run(ids, attention_mask=ids > 9, labels=ids, output_router_logits=True).loss
+            for run in (self.compiled(model), model)
+        ]
         gradients = [torch.autograd.grad(loss, list(model.parameters())) for loss in losses]
         torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 

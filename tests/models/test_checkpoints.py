@@ -79,7 +79,8 @@ class TestLoading:
         assert torch.equal(logits(folder), logits(tiny))
 
     def test_tensors_that_an_override_drops_are_reported(self, tiny, caplog):
-        model = modelzoo.from_pretrained(tiny, overrides={"num_hidden_layers": 1, "tie_word_embeddings": True})
+        model = modelzoo.from_pretrained(tiny, overrides={"num_hidden_layers": 1})
+        modelzoo.from_pretrained(tiny, overrides={"tie_word_embeddings": True})
         assert len(model.model.layers) == 1
         assert "model.layers.1.input_layernorm.weight" in caplog.text
         assert "lm_head.weight" in caplog.text

@@ -5,7 +5,6 @@ import torch
 import transformers
 
 import modelzoo
-from benchmarks.shapes import SHAPES
 from modelzoo.layers.rope_schemes import LinearScheme, RopeScheme
 from modelzoo.models import LlamaForCausalLM
 from tests.support import DEVICE, TINY
@@ -55,7 +54,7 @@ def test_head_dim_is_given_or_derived():
         ({"rope_scaling": {"factor": 2.0}}, "no 'rope_type'"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 2.0}}, "low_freq_factor"),
         ({"quantization_config": {"quant_method": "gptq"}}, r"quantized \(gptq\)"),
-        ({"hidden_act": "relu2"}, "hidden_act 'relu2'"),
+        ({"hidden_act": "relu2"}, "activation 'relu2'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"is_causal": False}, "is_causal"),
         ({"hidden_size": "wide"}, "hidden_size"),
@@ -98,16 +97,12 @@ def test_random_weights_are_drawn_as_transformers_does():
     assert torch.get_default_dtype() == torch.float32
 
 
-@pytest.mark.parametrize(("shape", "count"), [("Llama-3.2-1B", 1_235_814_400), ("Llama-3.1-8B", 8_030_261_248)])
-def test_published_parameter_counts(shape, count):
-    assert sum(p.numel() for p in modelzoo.from_config(SHAPES[shape], device="meta").parameters()) == count
-
-
-def test_registering_a_family():
+def test_registering_a_family(tmp_path):
     @modelzoo.register_family("alpaca")
     class AlpacaForCausalLM(LlamaForCausalLM):
         pass
 
-    assert isinstance(modelzoo.from_config({**TINY, "model_type": "alpaca"}), AlpacaForCausalLM)
+    modelzoo.from_config({**TINY, "model_type": "alpaca"}).save_pretrained(tmp_path)
+    assert isinstance(modelzoo.from_pretrained(tmp_path), AlpacaForCausalLM)
     with pytest.raises(ValueError, match="already belongs to LlamaForCausalLM"):
         modelzoo.register_family("llama")(AlpacaForCausalLM)

@@ -5,8 +5,8 @@ from torch import nn
 
 import modelzoo
 from modelzoo.checkpoint import CheckpointError
-from modelzoo.layers import GemmaRMSNorm, Linear, RMSNorm, RotaryEmbedding, TokenAttention
-from modelzoo.models import GatedMLP, LlamaBlock
+from modelzoo.layers import GatedMLP, GemmaRMSNorm, Linear, RMSNorm, RotaryEmbedding, TokenAttention
+from modelzoo.models import LlamaBlock
 from tests.support import TINY, greedy_without_cache, ids_tensor, noisy, random_prompts, token_logprobs
 
 PROMPT = [5, 9, 2, 77, 31]

@@ -1,0 +1,5 @@
+defaults:
+  - schema
+  - _self_
+
+source: google/gemma-2-9b

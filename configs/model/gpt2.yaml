@@ -1,0 +1,5 @@
+defaults:
+  - schema
+  - _self_
+
+source: openai-community/gpt2

@@ -1,0 +1,7 @@
+defaults:
+  - tiny-llama
+  - _self_
+
+config:
+  model_type: mistral
+  sliding_window: 16

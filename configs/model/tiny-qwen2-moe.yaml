@@ -1,0 +1,10 @@
+defaults:
+  - tiny-llama
+  - _self_
+
+config:
+  model_type: qwen2_moe
+  num_experts: 4
+  num_experts_per_tok: 2
+  moe_intermediate_size: 32
+  shared_expert_intermediate_size: 48

@@ -1,0 +1,6 @@
+defaults:
+  - tiny-llama
+  - _self_
+
+config:
+  model_type: qwen2

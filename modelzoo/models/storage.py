@@ -1,0 +1,60 @@
+"""Building a model without filling its matrices, and then giving them memory."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from modelzoo.layers import Experts
+
+#: The modules that hold nearly all of a model's weights.
+MATRIX_MODULES = (nn.Linear, nn.Embedding, Experts)
+
+#: The default dtype and the registration hook are process-wide, so one model is built at a time.
+_building = threading.RLock()
+
+
+@contextmanager
+def tensor_defaults(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+    with _building, torch.device(device):
+        previous = torch.get_default_dtype()
+        torch.set_default_dtype(dtype)
+        try:
+            yield
+        finally:
+            torch.set_default_dtype(previous)
+
+
+@contextmanager
+def matrices_deferred() -> Iterator[None]:
+    """Matrices go to the meta device before they are initialised. Buffers and other parameters keep their values."""
+    thread = threading.get_ident()
+
+    def defer(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        if threading.get_ident() == thread and _is_matrix(module, name) and not parameter.is_meta:
+            return nn.Parameter(
+                torch.empty(parameter.shape, dtype=parameter.dtype, device="meta"), parameter.requires_grad
+            )
+        return None
+
+    with register_module_parameter_registration_hook(defer):  # type: ignore[arg-type]
+        yield
+
+
+def allocate(model: nn.Module, device: torch.device) -> None:
+    """Give each meta parameter uninitialised storage, keeping shared ones shared."""
+    allocated: dict[nn.Parameter, nn.Parameter] = {}
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if parameter.is_meta:
+                if parameter not in allocated:
+                    storage = torch.empty(parameter.shape, dtype=parameter.dtype, device=device)
+                    allocated[parameter] = nn.Parameter(storage, parameter.requires_grad)
+                setattr(module, name, allocated[parameter])
+
+
+def _is_matrix(module: nn.Module, name: str) -> bool:
+    return isinstance(module, MATRIX_MODULES) and name in ("weight", "gate_up_proj", "down_proj")

@@ -1,0 +1,67 @@
+"""What the engine needs of a model, which may be a `CausalLM`, a wrapper around one, or a user's own module."""
+
+import sys
+from typing import Any
+
+from torch import Tensor, nn
+
+from modelzoo.layers import Attention, RaggedBatch
+from modelzoo.layers.logits import Logprobs, TokenLogprobs
+
+
+def check_runnable(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"Engine takes a model, not a {type(model).__name__}. To load one, use Engine.from_pretrained.")
+    if not any(isinstance(module, Attention) for module in model.modules()):
+        raise TypeError(
+            f"{type(model).__name__} has no modelzoo Attention layer, so it cannot read the engine's cache. "
+            "Build it from modelzoo.layers, or load its checkpoint with modelzoo.from_pretrained."
+        )
+    if any(parameter.is_meta for parameter in model.parameters()):
+        raise ValueError("The model is on the meta device and has no weights to run.")
+
+
+def vocab_size_of(model: nn.Module) -> int:
+    embeddings = (module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding))
+    size = _setting(model, "vocab_size") or next(embeddings, None)
+    if size is None:
+        raise TypeError(f"{type(model).__name__} needs a vocab_size attribute.")
+    return size
+
+
+def context_length_of(model: nn.Module) -> int:
+    return _setting(model, "context_length") or sys.maxsize
+
+
+def next_token_logits(output: Any, batch: RaggedBatch) -> Tensor:
+    """A row per sequence, from a model that returns that or a row per token."""
+    logits = _logits(output)
+    if not batch.is_decode and len(logits) == batch.num_tokens:
+        return batch.last_tokens(logits)
+    _check_rows(logits, len(batch.token_ids) if batch.is_decode else batch.num_sequences)
+    return logits
+
+
+def token_logprobs(output: Any, batch: RaggedBatch, rows: Tensor, targets: Tensor) -> TokenLogprobs:
+    if hasattr(output, "token_logprobs"):
+        return output.token_logprobs(rows, targets)
+    logits = _logits(output)
+    _check_rows(logits, batch.num_tokens)
+    logprobs, likeliest = Logprobs()(logits[rows], targets)
+    return TokenLogprobs(logprobs, likeliest == targets)
+
+
+def _setting(model: nn.Module, name: str) -> int | None:
+    return getattr(model, name, None) or getattr(getattr(model, "config", None), name, None)
+
+
+def _logits(output: Any) -> Tensor:
+    logits = output if isinstance(output, Tensor) else getattr(output, "logits", None)
+    if not isinstance(logits, Tensor):
+        raise TypeError(f"The model must return logits, or an object with .logits, not a {type(output).__name__}.")
+    return logits
+
+
+def _check_rows(logits: Tensor, rows: int) -> None:
+    if logits.ndim != 2 or len(logits) != rows:
+        raise ValueError(f"The model's logits must be [{rows}, vocabulary] in this step, not {list(logits.shape)}.")
