@@ -21,6 +21,7 @@ def test_only_last_tokens_are_projected_then_trimmed_and_capped(batch):
     torch.testing.assert_close(LogitsProcessor(10, soft_cap=0.5)(hidden, head, batch), expected)
 
 
+@torch.no_grad()
 def test_prompt_scores_in_slices(batch, monkeypatch):
     monkeypatch.setattr(logits, "_LOGITS_PER_SLICE", 30)
     head, hidden, projected = torch.nn.Linear(4, 10), 100 * torch.randn(8, 4), []
