@@ -1,6 +1,7 @@
 """Writing a standard Hugging Face folder without endangering the checkpoint that is already there."""
 
 import json
+import os
 import re
 import shutil
 import tempfile
@@ -37,6 +38,9 @@ def write_checkpoint(
         for name, members in split.filename_to_tensors.items():
             save_file({key: tensors[key].cpu().contiguous() for key in members}, staged / name, {"format": "pt"})
             shutil.copymode(staged / CONFIG, staged / name)  # safetensors ignores the umask.
+        for file in staged.iterdir():  # A power cut must not find the old files gone and the new ones unwritten.
+            with file.open("r+b") as written:
+                os.fsync(written)
         _swap_in(staged, folder)
 
 

@@ -115,6 +115,8 @@ class CausalLM(nn.Module):
                 raise TypeError(f"{type(self).__name__}.forward does not take '{flag}'.")
         if batch is None and input_ids is not None:
             check_indices("input_ids", input_ids, self.config.vocab_size)
+        # Checked before any work is queued, since the check waits for the device.
+        targets = None if labels is None else _shifted(labels, self.config.vocab_size)
         if output_router_logits is None:
             output_router_logits = batch is None and getattr(self.config, "output_router_logits", False)
 
@@ -131,8 +133,8 @@ class CausalLM(nn.Module):
                 module.recorded_logits = None
 
         output = CausalLMOutput(hidden, self.logits_processor, self.lm_head, hidden_states)
-        if labels is not None:
-            output.loss = self._loss(hidden, labels.to(hidden.device), num_items_in_batch)
+        if targets is not None:
+            output.loss = self._loss(hidden, targets.to(hidden.device), num_items_in_batch)
         elif batch is None or not batch.all_logits:
             output.logits = self.logits_processor(hidden, self.lm_head, batch)
         if routed:
@@ -158,12 +160,18 @@ class CausalLM(nn.Module):
         """Write a Hugging Face folder. If the save fails, a checkpoint that was already there stays whole."""
         save_model(self, folder, max_shard_size)
 
-    def _loss(self, hidden: Tensor, labels: Tensor, num_items: int | Tensor | None) -> Tensor:
-        if labels.shape != hidden.shape[:-1]:
-            raise ValueError(f"labels must be {list(hidden.shape[:-1])} like the input, not {list(labels.shape)}.")
-        targets = F.pad(labels[..., 1:], (0, 1), value=IGNORED_LABEL).flatten()
-        counted = targets != IGNORED_LABEL
-        targets = targets.where(counted, 0)
-        check_indices("labels", targets, self.config.vocab_size)
-        logprobs = self.logits_processor.token_logprobs(hidden.flatten(0, -2), self.lm_head, targets).logprobs
-        return -logprobs.where(counted, 0).sum() / (counted.sum() if num_items is None else num_items)
+    def _loss(self, hidden: Tensor, targets: Tensor, num_items: int | Tensor | None) -> Tensor:
+        if targets.shape != hidden.shape[:-1]:
+            raise ValueError(f"labels must be {list(hidden.shape[:-1])} like the input, not {list(targets.shape)}.")
+        counted = targets.flatten() != IGNORED_LABEL
+        scored = self.logits_processor.token_logprobs(
+            hidden.flatten(0, -2), self.lm_head, targets.flatten().clamp(min=0)
+        )
+        return -scored.logprobs.where(counted, 0).sum() / (counted.sum() if num_items is None else num_items)
+
+
+def _shifted(labels: Tensor, vocab_size: int) -> Tensor:
+    """What each position should predict."""
+    targets = F.pad(labels[..., 1:], (0, 1), value=IGNORED_LABEL)
+    check_indices("labels", targets.where(targets != IGNORED_LABEL, 0), vocab_size)
+    return targets

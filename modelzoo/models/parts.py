@@ -6,7 +6,8 @@ from pkgutil import resolve_name
 
 from torch import nn
 
-from modelzoo.layers import MultiPlatformOp, Swappable
+from modelzoo.layers import Attention, MultiPlatformOp, Swappable, TokenAttention
+from modelzoo.layers.op import TritonOp
 
 Part = Callable[..., nn.Module]
 #: A class, a factory, or the dotted name of either.
@@ -71,13 +72,11 @@ def _submodule(model: nn.Module, name: str) -> nn.Module | None:
 
 
 def _build(key: str, part: Part, name: str, builtin: Swappable) -> nn.Module:
-    if isinstance(part, type) and not issubclass(part, type(builtin)):
-        other = next((base for base in part.__mro__ if _is_builtin(base)), None)
-        if other is not None:
-            raise TypeError(
-                f"The part {part.__name__} derives from {other.__name__}, but {name} is a {type(builtin).__name__}, "
-                f"whose arithmetic would be lost. Subclass {type(builtin).__name__}, or pass a factory if you mean it."
-            )
+    if isinstance(part, type) and (other := _other_builtin(part, type(builtin))):
+        raise TypeError(
+            f"The part {part.__name__} derives from {other.__name__}, but {name} is a {type(builtin).__name__}, "
+            f"whose arithmetic would be lost. Subclass {type(builtin).__name__}, or pass a factory if you mean it."
+        )
     args, kwargs = builtin.constructor_arguments
     try:
         module = part(*args, **kwargs)
@@ -89,7 +88,11 @@ def _build(key: str, part: Part, name: str, builtin: Swappable) -> nn.Module:
     return module
 
 
-def _is_builtin(cls: type) -> bool:
-    """Whether `cls` is one of the library's layers, as opposed to a base class with no arithmetic."""
-    computes = issubclass(cls, Swappable) and ("forward_native" in vars(cls) or "forward" in vars(cls))
-    return computes and cls is not MultiPlatformOp and cls.__module__.startswith("modelzoo.")
+def _other_builtin(part: type, replaced: type) -> type | None:
+    """The library class that `part` takes its arithmetic from, if that is not the class it replaces."""
+    nearest = next((base for base in part.__mro__ if base.__module__.startswith("modelzoo.")), None)
+    if nearest in (None, Swappable, MultiPlatformOp, TritonOp):
+        return None
+    nearest = Attention if nearest is TokenAttention else nearest  # The same arithmetic, in stages.
+    # `replaced` may be a user's own class, from their family, which then has library classes among its bases.
+    return None if nearest is replaced or (issubclass(part, replaced) and nearest in replaced.__mro__) else nearest

@@ -1,7 +1,7 @@
 """Who may use which block of the cache, and how large the cache is."""
 
 import math
-from collections.abc import Set
+from collections.abc import Sequence, Set
 
 from modelzoo.layers import PagedKVCache
 from modelzoo.platforms import platform_for
@@ -51,7 +51,7 @@ class BlockPool:
         self._never_used_from += count - len(reused)
         return [*reused, *range(first, self._never_used_from)]
 
-    def give_back(self, blocks: list[int]) -> None:
+    def give_back(self, blocks: Sequence[int]) -> None:
         self._returned.extend(reversed(blocks))
 
     def _max_blocks(self) -> int:

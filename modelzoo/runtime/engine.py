@@ -162,12 +162,11 @@ class Engine:
     def _stream(self, request: GenerationRequest, sampling: Sampling) -> Iterator[TextChunk]:
         with contextlib.ExitStack() as stack:
             with self._workspace.turn():
-                self._workspace.follow_model()
                 loop = GenerationLoop(
                     self._workspace.runner, stack.enter_context(self._workspace.scheduled([request])), sampling
                 )
             while request.finish_reason is None:
-                with self._workspace.turn():
+                with self._workspace.turn(resumes=True):
                     if not loop.advance():
                         return
                 text = "" if request.text is None else request.text.release(finished=request.stopped)
@@ -195,7 +194,6 @@ class Engine:
 
     def _max_lengths(self, requests: list[tuple[int, int]]) -> list[int]:
         """How long each request, given as (length, new tokens wanted), may become. Refuses one that cannot start."""
-        self._workspace.follow_model()
         context = protocol.context_length_of(self._model)
         capacity = self._workspace.pool.fit(min(context, max(map(sum, requests), default=0)))
         for index, (length, new_tokens) in enumerate(requests):

@@ -22,6 +22,7 @@ class DecodeGraphs:
         self._model = model
         self._user_modules: list[nn.Module] = []
         self._cache_version = -1
+        self._checked = False
         #: Why graphs are off in this call, if they are.
         self.obstacle: str | None = "no call has started"
         self.drop()
@@ -34,10 +35,14 @@ class DecodeGraphs:
         self._weights: list[Tensor] = []
 
     def start_call(self) -> None:
-        """Keep only graphs that are sure to be current."""
         self.obstacle = obstacle_to_graphs(self._model)
+        # The closer look waits for the first decode step, when the device is busy with the prompts.
+        self._checked = False
         if self.obstacle is not None:
-            return self.drop()
+            self.drop()
+
+    def _drop_if_stale(self) -> None:
+        self._checked = True
         self._user_modules = inspection.modules_with_user_code(self._model)
         # User code can depend on anything, globals included, so its graphs last for one call.
         if self._user_modules or self._recorded_state != self._state():
@@ -45,6 +50,8 @@ class DecodeGraphs:
 
     def run(self, step: Callable[[], Tensor], batch: RaggedBatch, cache_version: int) -> Tensor:
         """The result of `step`, valid until the next one."""
+        if not self._checked:
+            self._drop_if_stale()
         if self._cache_version != cache_version:
             self.drop()
             self._cache_version = cache_version

@@ -34,19 +34,20 @@ def obstacle_to_graphs(model: nn.Module) -> str | None:
 def modules_with_user_code(model: nn.Module) -> list[nn.Module]:
     """The modules that run code from outside the library: subclasses, and patched instances or classes."""
     modules = list(model.modules())
-    trusted = {cls for cls in set(map(type, modules)) if all(map(_is_trusted_class, cls.__mro__))}
-    return [module for module in modules if type(module) not in trusted or any(map(_is_foreign, vars(module).values()))]
+    classes = set(map(type, modules))
+    trusted = set(filter(_is_trusted_class, {base for cls in classes for base in cls.__mro__}))
+    known = {cls for cls in classes if trusted.issuperset(cls.__mro__)}
+    return [module for module in modules if type(module) not in known or any(map(_is_foreign, _settings(module)))]
 
 
 def fingerprint(model: nn.Module) -> Hashable:
     """Changes whenever a graph of the library's own modules would be stale. Weights may change in place."""
     state: list[Any] = []
     for module in model.modules():
-        attributes = vars(module)
         state += (id(module), type(module), *map(id, module._modules.values()))
         for value in (*module._parameters.values(), *module._buffers.values()):
             state.append(_summary(value, 0))
-        state += [_summary(value, 0) for name, value in attributes.items() if name not in _BOOKKEEPING]
+        state += [_summary(value, 0) for value in _settings(module)]
     return tuple(state)
 
 
@@ -59,6 +60,10 @@ def python_state(modules: Iterable[nn.Module]) -> Hashable:
     return tuple(
         _summary(value, 3) for space in namespaces for name, value in space.items() if name not in _BOOKKEEPING
     )
+
+
+def _settings(module: nn.Module) -> list[Any]:
+    return [value for name, value in vars(module).items() if name not in _BOOKKEEPING]
 
 
 def _summary(value: Any, depth: int) -> Hashable:

@@ -1,5 +1,6 @@
 """Continuous batching: which tokens of which requests run in the next step."""
 
+from array import array
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -22,7 +23,8 @@ class Request:
     prompt_length: int
     #: How many of its tokens are in the cache, or will be once the steps already scheduled have run.
     computed: int = 0
-    blocks: list[int] = field(default_factory=list)
+    #: An array, which a step copies to its block table far faster than a list.
+    blocks: "array[int]" = field(default_factory=lambda: array("i"))
     #: Set to end it before `max_length`.
     stopped: bool = False
 
@@ -116,7 +118,7 @@ class Scheduler(Generic[R]):
                 self._evict_others(self)
             if self._pool.num_free < needed + spare:
                 return False
-            request.blocks += self._pool.take(needed)
+            request.blocks.extend(self._pool.take(needed))
         return True
 
     def _preempt_youngest(self) -> None:
@@ -126,5 +128,5 @@ class Scheduler(Generic[R]):
         self.preemptions += 1
 
     def _release(self, request: R) -> None:
-        blocks, request.blocks, request.computed = request.blocks, [], 0
+        blocks, request.blocks, request.computed = request.blocks, array("i"), 0
         self._pool.give_back(blocks)

@@ -33,6 +33,7 @@ class Workspace:
         self._running_thread: int | None = None
         self._schedulers: set[Scheduler] = set()
         self._blocks_to_reclaim = False
+        self._modules: list[nn.Module] = []
         self._layout = cache_layout(model)
         with torch.inference_mode(False):
             self.pool = BlockPool(
@@ -41,23 +42,25 @@ class Workspace:
             self.runner = Runner(model, self.pool, limits.max_batch_tokens, limits.max_batch_sequences)
 
     @contextmanager
-    def turn(self) -> Iterator[None]:
+    def turn(self, *, resumes: bool = False) -> Iterator[None]:
+        """Sole use of the model, in eval mode. Unless a stream `resumes`, first follow any change to the model."""
         if self._running_thread == threading.get_ident():
             raise RuntimeError("The engine was called from inside its own step. Use a second Engine for that.")
         # Not inference mode, even if the caller's: buffers outlive the call, and hooks may keep what they see.
         with self._lock, torch.inference_mode(False), torch.no_grad():
-            self._running_thread = threading.get_ident()
+            if not resumes:
+                self._modules = list(self._model.modules())
+            training = [module for module in self._modules if module.training]
             try:
-                if self._blocks_to_reclaim:
-                    self._reclaim_blocks()
+                self._running_thread = threading.get_ident()
+                _set_training(training, False)
+                if not resumes and cache_layout(self._model) != self._layout:
+                    self.clear()
+                self._reclaim_blocks()
                 yield
             finally:
+                _set_training(training, True)
                 self._running_thread = None
-
-    def follow_model(self) -> None:
-        """Start a new cache if the model has moved, been cast, or had its attention layers changed."""
-        if cache_layout(self._model) != self._layout:
-            self.clear()
 
     @contextmanager
     def scheduled(self, requests: list[R]) -> Iterator[Scheduler[R]]:
@@ -84,11 +87,18 @@ class Workspace:
         platform_for(device).release_memory()
 
     def _reclaim_blocks(self) -> None:
-        # Counting from what open streams hold is right however the other calls ended.
-        self._blocks_to_reclaim = False
-        self.pool.reset(held={block for scheduler in list(self._schedulers) for block in scheduler.blocks})
+        if self._blocks_to_reclaim:
+            self._blocks_to_reclaim = False
+            # Counting from what open calls hold is right however the others ended.
+            self.pool.reset(held={block for scheduler in list(self._schedulers) for block in scheduler.blocks})
 
     def _evict_others(self, asking: Scheduler) -> None:
         for scheduler in list(self._schedulers):
             if scheduler is not asking:
                 scheduler.evict()
+        self._reclaim_blocks()  # A stream may have been closed during this call.
+
+
+def _set_training(modules: list[nn.Module], training: bool) -> None:
+    for module in modules:
+        vars(module)["training"] = training

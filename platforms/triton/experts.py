@@ -11,7 +11,7 @@ from modelzoo.platforms.triton.launch import await_inputs, ceil_div, launch, ope
 from modelzoo.platforms.triton.routing import sort_pairs
 
 _COMBINE_TILE = 1024
-_VECTOR_TILING = {"OUTPUT_TILE": 4, "num_warps": 4}
+_OUTPUTS_PER_PROGRAM = 4
 
 
 @triton.jit
@@ -82,10 +82,10 @@ def _pair_product(x: Tensor, matrices: Tensor, out: Tensor, chosen: Tensor, acti
     """`grouped_product` for a few pairs: a matrix-vector product each, with no sort."""
     (pairs, outputs), inputs = out.shape, x.shape[1]
     launch(
-        _pair_product_kernel, (ceil_div(outputs, _VECTOR_TILING["OUTPUT_TILE"]), pairs),
+        _pair_product_kernel, (ceil_div(outputs, _OUTPUTS_PER_PROGRAM), pairs),
         x.contiguous(), matrices.contiguous(), out, chosen.contiguous(),
         PAIRS_PER_ROW=pairs // max(x.shape[0], 1), EXPERTS=matrices.shape[0], OUTPUTS=outputs, INPUTS=inputs,
-        ACTIVATION=activation, INPUT_TILE=min(power_of_two(inputs), 1024), **_VECTOR_TILING,
+        ACTIVATION=activation, OUTPUT_TILE=_OUTPUTS_PER_PROGRAM, INPUT_TILE=min(power_of_two(inputs), 1024),
     )  # fmt: skip
 
 

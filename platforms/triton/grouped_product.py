@@ -29,8 +29,9 @@ def _grouped_product_kernel(
     order: tl.tensor,
     bounds: tl.tensor,
     expert_stride: int,
-    output_stride: int,
-    input_stride: int,
+    # Constants, so that the compiler sees which one is 1 and loads 16 bytes at a time along it.
+    OUTPUT_STRIDE: tl.constexpr,
+    INPUT_STRIDE: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr,
     EXPERTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -60,16 +61,16 @@ def _grouped_product_kernel(
     pairs = tl.load(order + sorted_rows, live, other=0).to(tl.int64)[:, None]
 
     columns = tl.program_id(0) % COLUMN_TILES * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE)[None, :]
-    matrices += expert.to(tl.int64) * expert_stride + columns * output_stride
+    matrices += expert.to(tl.int64) * expert_stride + columns * OUTPUT_STRIDE
     x += pairs // PAIRS_PER_ROW * INPUTS
     total, up = tl.zeros([ROW_TILE, OUTPUT_TILE], tl.float32), tl.zeros([ROW_TILE, OUTPUT_TILE], tl.float32)
     for first in range(0, INPUTS, INPUT_TILE):
         inner = first + tl.arange(0, INPUT_TILE)
         rows = tl.load(x + inner[None, :], live[:, None] & (inner < INPUTS)[None, :], other=0.0)
-        weights, mask = matrices + inner[:, None] * input_stride, (inner < INPUTS)[:, None] & (columns < OUTPUTS)
+        weights, mask = matrices + inner[:, None] * INPUT_STRIDE, (inner < INPUTS)[:, None] & (columns < OUTPUTS)
         total = tl.dot(rows, tl.load(weights, mask, other=0.0), total, input_precision="ieee")
         if ACTIVATION is not None:
-            up = tl.dot(rows, tl.load(weights + OUTPUTS * output_stride, mask, other=0.0), up, input_precision="ieee")
+            up = tl.dot(rows, tl.load(weights + OUTPUTS * OUTPUT_STRIDE, mask, other=0.0), up, input_precision="ieee")
     if ACTIVATION is not None:
         activated, _ = activate(total, ACTIVATION)
         total = activated * up
@@ -120,7 +121,7 @@ def _tiling(target: Target, pairs_per_expert: int, dtype: torch.dtype, gated: bo
             "num_stages": 4,
         }
     rows = 16 if pairs_per_expert <= 8 else 64
-    return {"ROW_TILE": rows, "OUTPUT_TILE": 64, "INPUT_TILE": 64 if gated else 128, "num_warps": 4, "num_stages": 4}
+    return {"ROW_TILE": rows, "OUTPUT_TILE": 64, "INPUT_TILE": 128, "num_warps": 4, "num_stages": 4}
 
 
 @operator(writes=("out",))

@@ -6,7 +6,7 @@ from torch import nn
 import modelzoo
 from modelzoo.checkpoint import CheckpointError
 from modelzoo.layers import GatedMLP, GemmaRMSNorm, Linear, RMSNorm, RotaryEmbedding, TokenAttention
-from modelzoo.models import LlamaBlock
+from modelzoo.models import GemmaBlock, LlamaBlock
 from tests.support import TINY, greedy_without_cache, ids_tensor, noisy, random_prompts, token_logprobs
 
 PROMPT = [5, 9, 2, 77, 31]
@@ -157,6 +157,9 @@ def test_a_module_assigned_by_hand_is_saved_as_a_part(tiny, tmp_path):
 def test_another_built_in_needs_a_factory():
     with pytest.raises(TypeError, match=r"derives from GemmaRMSNorm, but .* is a RMSNorm"):
         modelzoo.from_config(TINY, parts={"norm": subclass(GemmaRMSNorm)})
+    for family, base in (("llama", GemmaBlock), ("gemma", LlamaBlock)):
+        with pytest.raises(TypeError, match=f"derives from {base.__name__}"):
+            modelzoo.from_config({**TINY, "model_type": family}, parts={"block": subclass(base)})
     model = modelzoo.from_config(TINY, parts={"norm": lambda size, eps, **_: GemmaRMSNorm(size, eps)})
     assert not model.model.norm.weight.any()
 

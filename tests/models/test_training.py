@@ -105,6 +105,9 @@ def test_dropout_and_jitter_apply_in_training_mode_only(family, field):
     assert torch.equal(model(ids).logits, model(ids).logits)
     model.train()
     assert not torch.equal(model(ids).logits, model(ids).logits)
+    results = Engine(model).generate([1, 2, 3], max_new_tokens=5)
+    assert all(module.training for module in model.modules())
+    assert_follows(model.eval(), [[1, 2, 3]], results)
 
 
 @pytest.mark.parametrize("family", ["qwen2_moe", "gpt2"])

@@ -215,6 +215,13 @@ class TestStreams:
         del stream
         assert free_share(engine) == 1
 
+    def test_a_stream_closed_during_another_call_gives_way(self, model):
+        engine = Engine(model, block_size=4, kv_cache_tokens=32)
+        stream = engine.stream([1] * 20)
+        next(stream)
+        with model.register_forward_hook(lambda *_: stream.close()):
+            assert len(engine.generate([1], max_new_tokens=30)[0].token_ids) == 30
+
     def test_calls_from_several_threads(self, model, engine):
         prompts = random_prompts(3, 8, 20, 5)
         with ThreadPoolExecutor(4) as pool:
