@@ -26,11 +26,11 @@ def compose_settings(overrides: Sequence[str]) -> dict[str, dict[str, Any]]:
             raise ValueError(
                 "Say which model: model.source=<Hub id or folder>, or a preset such as model=smollm2-135m."
             )
-        groups: Any = OmegaConf.to_container(config, resolve=True)
+        groups: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     except (HydraException, OmegaConfBaseException) as error:
         cause = f" ({str(error.__cause__).splitlines()[0]})" if error.__cause__ else ""
         # Hydra goes on to suggest `+`, which a schema would refuse, or to list its search path.
-        message = re.split(r"\nTo append|\nConfig search path|\nSee https", str(error))[0].strip()
+        message = re.split(r"\n\s+full_key|\nTo append|\nConfig search path|\nSee https", str(error))[0].strip()
         raise ValueError(message + cause) from error
     if unknown := groups.keys() - {"model", "sampling", "engine"}:
         raise ValueError(f"Unknown setting '{min(unknown)}'. Settings start with model., sampling. or engine.")

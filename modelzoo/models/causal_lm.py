@@ -42,6 +42,7 @@ class CausalLM(nn.Module):
         self.lm_head.slot = None  # It may share the embedding, so only its name selects it.
         self.logits_processor = LogitsProcessor(config.vocab_size, scale=logit_scale, soft_cap=logit_soft_cap)
         self.tie_weights()
+        self.register_load_state_dict_post_hook(_tie_again)
 
     @classmethod
     def text_fields(cls, fields: dict[str, Any]) -> dict[str, Any]:
@@ -168,6 +169,13 @@ class CausalLM(nn.Module):
             hidden.flatten(0, -2), self.lm_head, targets.flatten().clamp(min=0)
         )
         return -scored.logprobs.where(counted, 0).sum() / (counted.sum() if num_items is None else num_items)
+
+
+def _tie_again(model: CausalLM, _: object) -> None:
+    """`load_state_dict(assign=True)` makes two parameters of one tensor, which would then be trained apart."""
+    head, embedding = (getattr(module, "weight", None) for module in (model.lm_head, model.model.embed_tokens))
+    if head is not None and embedding is not None and (head.is_meta or head.data_ptr() == embedding.data_ptr()):
+        model.tie_weights()
 
 
 def _shifted(labels: Tensor, vocab_size: int) -> Tensor:

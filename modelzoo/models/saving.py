@@ -16,11 +16,14 @@ from modelzoo.checkpoint.layout import checkpoint_layout, distinct_tensors, pack
 from modelzoo.checkpoint.reading import listing
 from modelzoo.checkpoint.source import CONFIG, GENERATION_CONFIG, read_json
 from modelzoo.checkpoint.writing import write_checkpoint
+from modelzoo.layers.rope_schemes import RopeScheme
 from modelzoo.models.matching import without_storage
 from modelzoo.models.parts import is_within
 
 if TYPE_CHECKING:
     from modelzoo.models.causal_lm import CausalLM
+
+_NOT_ARITHMETIC = {"training", "dropout", "jitter", "gradient_checkpointing", "layer_index", "padding_idx"}
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,21 @@ def _custom_modules(model: nn.Module, stock: nn.Module, replaced: list[str]) -> 
 
 
 def _check_fits_config(model: nn.Module, stock: nn.Module, custom: dict[str, str]) -> None:
-    actual, expected = ({(name, tensor.shape) for name, tensor in m.state_dict().items()} for m in (model, stock))
-    differing = sorted({name for name, _ in actual ^ expected if not is_within(name, custom)})
-    if differing:
-        raise ValueError(f"The model no longer fits its config, so it could not be loaded again: {listing(differing)}.")
+    actual, expected = _structure(model), _structure(stock)
+    names = [*expected, *(name for name in model.state_dict() if name not in expected)]
+    if differing := [name for name in names if actual.get(name) != expected.get(name) and not is_within(name, custom)]:
+        raise ValueError(
+            f"The model no longer fits its config, so it would not load as it is now: {listing(differing)}. "
+            "Build it with overrides= instead of changing these, and copy the weights over with load_weights."
+        )
+
+
+def _structure(model: nn.Module) -> dict[str, Any]:
+    """By name: each tensor's shape, and each plain setting that changes what the model computes in eval mode."""
+    structure: dict[str, Any] = {name: tensor.shape for name, tensor in model.state_dict().items()}
+    for owner, module in model.named_modules(remove_duplicate=False):
+        for name, value in vars(module).items():
+            is_plain = value is None or isinstance(value, int | float | str | RopeScheme)
+            if owner and is_plain and not name.startswith("_") and name not in _NOT_ARITHMETIC:
+                structure[f"{owner}.{name}"] = value
+    return structure

@@ -71,7 +71,7 @@ class DecodeGraphs:
         before = inspection.python_state(self._user_modules)
         output = step()
         if inspection.python_state(self._user_modules) != before:
-            self._switch_off("a module changes its own attributes as it runs")
+            self._switch_off("a module changes Python state as it runs")
         else:
             self._warm.add(size)
         return output

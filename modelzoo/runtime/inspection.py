@@ -1,16 +1,22 @@
 """Looking a model over, once per call, for what a replayed graph would skip or freeze."""
 
+import contextlib
+import pickle
+import random
 from collections import deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
+from itertools import islice
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 _TRUSTED = ("modelzoo.", "torch.nn.modules.")
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"constructor_arguments", "_methods", "generation_config"}
+_ITEMS_COMPARED = 64
 _SCALARS = (bool, int, float, str, type(None))
 
 
@@ -51,15 +57,27 @@ def fingerprint(model: nn.Module) -> Hashable:
     return tuple(state)
 
 
-def python_state(modules: Iterable[nn.Module]) -> Hashable:
-    """Changes when running `modules` has left a trace on the host, such as a count or a saved tensor."""
-    modules = list(modules)
+def python_state(modules: list[nn.Module]) -> Hashable:
+    """Changes when running `modules` has left a trace on the host: a count, a saved tensor, a random draw."""
+    if not modules:
+        return None
     classes = {cls: None for module in modules for cls in type(module).__mro__ if not _is_trusted_class(cls)}
-    namespaces = [vars(owner) for owner in (*modules, *classes)]
-    namespaces += [module._buffers for module in modules]
-    return tuple(
-        _summary(value, 3) for space in namespaces for name, value in space.items() if name not in _BOOKKEEPING
-    )
+    values = [value for module in modules for value in (*_settings(module), *module._buffers.values())]
+    members = [member for cls in classes for member in vars(cls).values()]
+    values += members + [
+        value for member in members if isinstance(member, FunctionType) for value in _reachable(member)
+    ]
+    generators = random.getstate(), pickle.dumps(np.random.get_state()), torch.get_rng_state().numpy().tobytes()
+    return generators, tuple(_summary(value, 3) for value in values)
+
+
+def _reachable(function: FunctionType) -> list[Any]:
+    """The globals and enclosing variables that `function` names."""
+    values = [function.__globals__.get(name) for name in function.__code__.co_names]
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # Not assigned yet.
+            values.append(cell.cell_contents)
+    return values
 
 
 def _settings(module: nn.Module) -> list[Any]:
@@ -75,10 +93,9 @@ def _summary(value: Any, depth: int) -> Hashable:
         return value.data_ptr(), value.dtype, value.shape, value.stride(), on_host and value._version
     if depth == 0 or isinstance(value, nn.Module | type | ModuleType):
         return id(value)
-    if isinstance(value, dict):
-        return tuple(_summary(item, depth - 1) for item in value.values())
-    if isinstance(value, list | tuple | set | deque):
-        return tuple(_summary(item, depth - 1) for item in value)
+    if isinstance(value, dict | list | tuple | set | deque):
+        items = value.values() if isinstance(value, dict) else value
+        return len(value), tuple(_summary(item, depth - 1) for item in islice(items, _ITEMS_COMPARED))
     attributes = getattr(value, "__dict__", None)
     return id(value), isinstance(attributes, dict) and _summary(attributes, depth)
 

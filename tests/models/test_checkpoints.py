@@ -206,8 +206,23 @@ class TestSaving:
             noisy(modelzoo.from_pretrained(folder)).save_pretrained(folder, max_shard_size="20KB")
         assert {file.name: file.read_bytes() for file in folder.iterdir()} == before
 
-    def test_a_model_that_has_outgrown_its_config_is_refused(self, tiny, tmp_path):
+    @pytest.mark.parametrize(
+        "change",
+        [
+            lambda decoder: decoder.layers.pop(1),
+            lambda decoder: setattr(decoder.rotary_emb, "base", 5.0),
+            lambda decoder: setattr(decoder.layers[0].self_attn.attn, "sliding_window", 3),
+        ],
+    )
+    def test_a_model_that_has_outgrown_its_config_is_refused(self, tiny, tmp_path, change):
         model = modelzoo.from_pretrained(tiny)
-        del model.model.layers[1]
+        change(model.model)
         with pytest.raises(ValueError, match="no longer fits its config"):
             model.save_pretrained(tmp_path)
+
+    def test_assigning_a_state_dict_keeps_the_tie(self, tmp_path):
+        source, model = (modelzoo.from_config({**TINY, "tie_word_embeddings": True}, device=d) for d in (None, "meta"))
+        model.load_state_dict(source.state_dict(), assign=True)
+        assert model.lm_head.weight is model.model.embed_tokens.weight
+        model.train().save_pretrained(tmp_path)
+        assert torch.equal(logits(tmp_path), logits(source))

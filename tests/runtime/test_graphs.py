@@ -1,5 +1,7 @@
 """When decode steps are recorded and replayed. Without a GPU, a stand-in recorder checks the bookkeeping."""
 
+import random
+
 import pytest
 import torch
 
@@ -10,6 +12,7 @@ from modelzoo.platforms import current_platform, use_platform
 from tests.support import ON_GPU, assert_follows, random_prompts
 
 SETTINGS = {"scale": 1.0}
+LOG = []
 
 
 class Scaled(RMSNorm):
@@ -136,6 +139,17 @@ class Counts(RMSNorm):
         return super().forward_native(x)
 
 
+class Logs(RMSNorm):
+    def forward_native(self, x):
+        LOG.append(len(x))
+        return super().forward_native(x)
+
+
+class Draws(RMSNorm):
+    def forward_native(self, x):
+        return super().forward_native(x) * (random.random() < 2)
+
+
 class Waits(RMSNorm):
     def forward_native(self, x):
         return super().forward_native(x) * (1 if x.isfinite().all().item() else 0)
@@ -147,7 +161,9 @@ class ReadsLengths(Attention):
         return super().forward(q, k, v, batch)
 
 
-@pytest.mark.parametrize("part", [OptsOut, Counts, ReadsLengths, pytest.param(Waits, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "part", [OptsOut, Counts, Logs, Draws, ReadsLengths, pytest.param(Waits, marks=pytest.mark.gpu)]
+)
 def test_code_that_a_graph_would_falsify_runs_eagerly(tiny, recorded, part):
     engine = Engine(small(tiny, **{part.slot: part}))
     check(engine, max_new_tokens=5)
