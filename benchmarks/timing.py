@@ -57,7 +57,7 @@ class Ceilings:
         on_cpu = device.type == "cpu"
         data = torch.rand(1 << (28 if on_cpu else 31), device=device)
         bandwidth = data.nbytes / seconds(data.sum)
-        size, repeats = (1024, 2) if on_cpu else (8192, 20)
+        size, repeats = (2048, 4) if on_cpu else (8192, 20)
 
         def product_rate(dtype: torch.dtype) -> float:
             matrix = torch.randn(size, size, device=device, dtype=dtype)

@@ -82,7 +82,9 @@ class Experts(TritonOp):
 
 
 def _check_inputs(layer: Experts, x: Tensor, weights: Tensor, chosen: Tensor) -> None:
-    hidden_size = layer.down_proj.shape[1]
+    experts, hidden_size, width = layer.down_proj.shape
+    if layer.gate_up_proj.shape != (experts, 2 * width, hidden_size):
+        raise ValueError(f"gate_up_proj must be {(experts, 2 * width, hidden_size)} to go with down_proj.")
     if (
         chosen.ndim != 2
         or chosen.is_floating_point()

@@ -41,6 +41,7 @@ class Logprobs(TritonOp):
     """
 
     def forward_native(self, logits: Tensor, targets: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        _check_targets(logits, targets)
         likeliest = logits.argmax(-1)
         chosen = likeliest if targets is None else targets.long()
         return widen(logits).log_softmax(-1).gather(-1, chosen[:, None])[:, 0], likeliest
@@ -57,6 +58,7 @@ class Logprobs(TritonOp):
             token_logprobs_backward(grads[0], logits, likeliest if targets is None else targets, logprobs, out)
             return (out,)
 
+        _check_targets(logits, targets)
         logprobs, likeliest = differentiable(
             lambda logits: token_logprobs(logits, targets),
             backward,
@@ -124,6 +126,11 @@ class LogitsProcessor(MultiPlatformOp):
         per_prompt = [logprobs[sequence.rows][:-1] for sequence in batch.sequences]
         means = [values.sum() / max(len(values), 1) for values in per_prompt]
         return PromptScores(per_prompt, torch.stack(means) if means else logprobs[:0])
+
+
+def _check_targets(logits: Tensor, targets: Tensor | None) -> None:
+    if logits.ndim != 2 or (targets is not None and targets.shape != logits.shape[:1]):
+        raise ValueError(f"Logits must be [rows, vocabulary] with one target per row, not {list(logits.shape)}.")
 
 
 def soft_capped(x: Tensor, cap: float | None) -> Tensor:

@@ -22,6 +22,9 @@ class _Norm(TritonOp):
     weight: Any
 
     def decline_cuda(self, x: Tensor, *args: Any, **kwargs: Any) -> str | None:
+        # A subclass may give itself a weight per head, say, which native broadcasts.
+        if (weight := self.weight) is not None and weight.shape != x.shape[-1:]:
+            return "the weight is not one value per feature"
         if x.ndim and x.shape[-1] > MAX_NORM_BACKWARD_WIDTH and needs_gradient(self, x, args, kwargs):
             return f"the backward kernel takes rows of up to {MAX_NORM_BACKWARD_WIDTH} features"
         return super().decline_cuda(x, *args, **kwargs)

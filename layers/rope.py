@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from modelzoo.layers.gradients import differentiable, is_tracked
 from modelzoo.layers.op import TritonOp, kernel, widen
@@ -40,7 +40,8 @@ class RotaryEmbedding(TritonOp):
         self.base = base
         self.scheme = scaling if isinstance(scaling, RopeScheme) else read_scheme(scaling or {})
         # Not a buffer, which `.to(dtype)` would round and meta construction would leave empty.
-        self.inv_freq = self.scheme.frequencies(base, self.rotary_dim)
+        device = torch.get_default_device()
+        self.inv_freq = self.scheme.frequencies(base, self.rotary_dim).to("cpu" if device.type == "meta" else device)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -56,7 +57,7 @@ class RotaryEmbedding(TritonOp):
         frequencies = self.inv_freq
         if frequencies.device != positions.device:
             frequencies = frequencies.to(positions.device)
-            if not positions.is_meta and not torch.compiler.is_compiling():
+            if not (torch.compiler.is_compiling() or positions.is_meta or isinstance(self.inv_freq, nn.Parameter)):
                 self.inv_freq = frequencies
         if self.scheme.depends_on_length:
             if lengths is None:

@@ -18,7 +18,7 @@ class Naming:
     renames: tuple[tuple[str, str], ...] = ()
     #: Substitutions that turn other spellings found in checkpoints into the saved one.
     spellings: tuple[tuple[str, str], ...] = ()
-    #: Matches stored tensors that are no part of the model, such as values that follow from the config.
+    #: Matches stored tensors to skip if the model has no place for them, such as values that follow from the config.
     ignored: str = r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$"
     #: Matches the saved names of matrices that are stored as [inputs, outputs].
     transposed: str = r"$^"
@@ -28,9 +28,12 @@ class Naming:
     def saved_name(self, name: str) -> str:
         return _substituted(self.renames, name)
 
-    def read_name(self, stored_name: str) -> str | None:
-        """The saved spelling of a name in a checkpoint, or None for a tensor to ignore."""
-        return None if re.search(self.ignored, stored_name) else _substituted(self.spellings, stored_name)
+    def read_name(self, stored_name: str) -> str:
+        """The saved spelling of a name in a checkpoint."""
+        return _substituted(self.spellings, stored_name)
+
+    def ignores(self, name: str) -> bool:
+        return re.search(self.ignored, name) is not None
 
 
 class Piece(NamedTuple):

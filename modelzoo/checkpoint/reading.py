@@ -35,8 +35,7 @@ class StoredWeights:
             name = naming.read_name(header.key)
             if name in self._headers:
                 raise CheckpointError(f"The checkpoint holds {name} twice.")
-            if name is not None:
-                self._headers[name] = header
+            self._headers[name] = header
 
     @property
     def names(self) -> Collection[str]:

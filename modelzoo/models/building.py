@@ -1,5 +1,6 @@
 """`from_pretrained` and `from_config`."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -58,7 +59,10 @@ def from_pretrained(
     if overrides and "eos_token_id" in overrides:
         model.generation_config["eos_token_id"] = overrides["eos_token_id"]
     if stored:
-        published = family.read_config(parse_config(family.source_config_class, fields)) if overrides else config
+        published = config
+        if overrides:
+            with contextlib.suppress(ValueError):  # The overrides may be what makes the config acceptable.
+                published = family.read_config(parse_config(family.source_config_class, fields))
         layout = match_weights(stored, model, published)
         allocate(model, device)
         stored.load(layout, model.state_dict())

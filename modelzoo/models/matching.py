@@ -46,7 +46,7 @@ def match_weights(stored: StoredWeights, model: CausalLM, published_config: Deco
     layout, copies = _locate(stored, model, stock)
 
     absent = [name for name in layout if name not in stored.names]
-    unused = [name for name in stored.names if name not in layout and name not in copies]
+    unused = _unused(stored, model, {*layout, *copies})
     if missing := [name for name in absent if name in stock_layout]:
         raise CheckpointError(f"The checkpoint is missing {len(missing)} of the model's tensors: {listing(missing)}.")
     if extra := [name for name in unused if name not in published_layout]:
@@ -72,7 +72,7 @@ def match_weights(stored: StoredWeights, model: CausalLM, published_config: Deco
 def replace_weights(model: CausalLM, weights: Mapping[str, Tensor], *, partial: bool) -> None:
     stored = StoredWeights(weights, model.naming)
     layout, copies = _locate(stored, model, without_storage(type(model), model.config))
-    if extra := [name for name in stored.names if name not in layout and name not in copies]:
+    if extra := _unused(stored, model, {*layout, *copies}):
         raise CheckpointError(f"The model has no place for these tensors: {listing(extra)}.")
     if not partial and (missing := [name for name in layout if name not in stored.names]):
         raise CheckpointError(f"These tensors are missing: {listing(missing)}. To leave some out, pass partial=True.")
@@ -82,6 +82,10 @@ def replace_weights(model: CausalLM, weights: Mapping[str, Tensor], *, partial: 
     tensors = model.state_dict()
     stored.check(layout, tensors)
     stored.load(layout, tensors)
+
+
+def _unused(stored: StoredWeights, model: CausalLM, placed: Collection[str]) -> list[str]:
+    return [name for name in stored.names if name not in placed and not model.naming.ignores(name)]
 
 
 def _layout_of(

@@ -11,6 +11,12 @@ _TILE = 4096
 
 
 @triton.jit
+def _logit_of(row: tl.tensor, target: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """NaN for a target outside the row, since raising would mean waiting for the device."""
+    return tl.load(row + target, (target >= 0) & (target < WIDTH), other=float("nan")).to(tl.float32)
+
+
+@triton.jit
 def _tile_statistics_kernel(
     logits: tl.tensor,
     peaks: tl.tensor,
@@ -56,7 +62,7 @@ def _logprob_kernel(
     peak = tl.max(tile_peaks)
     logprob = -tl.log(tl.sum(tl.load(masses + tiles, live, other=0.0) * tl.exp(tile_peaks - peak)))
     if targets is not None:
-        logprob += tl.load(logits + row * row_stride + tl.load(targets + row)).to(tl.float32) - peak
+        logprob += _logit_of(logits + row * row_stride, tl.load(targets + row), WIDTH) - peak
     tl.store(logprobs + row, logprob)
     tl.store(likeliest + row, tl.min(tl.load(winners + tiles, live & (tile_peaks == peak), other=WIDTH - 1)))
 
@@ -79,7 +85,7 @@ def _logprob_backward_kernel(
     columns = tl.program_id(0) % TILES * TILE + tl.arange(0, TILE)
     target, incoming = tl.load(targets + row), tl.load(grad + row)
     logits += row * row_stride
-    above_target = tl.load(logits + columns, columns < WIDTH).to(tl.float32) - tl.load(logits + target).to(tl.float32)
+    above_target = tl.load(logits + columns, columns < WIDTH).to(tl.float32) - _logit_of(logits, target, WIDTH)
     outgoing = incoming * ((columns == target).to(tl.float32) - tl.exp(above_target + tl.load(logprobs + row)))
     # An ignored row may have a target of logit -inf, and its gradient is zero all the same.
     tl.store(out + row * WIDTH + columns, tl.where(incoming == 0, 0.0, outgoing), columns < WIDTH)

@@ -27,3 +27,10 @@ def test_a_value_that_is_not_finite_shows_and_still_gives_a_valid_token(value, c
     logprob, token = Logprobs()(logits)
     assert logprob.isnan()
     assert 0 <= token < 5000
+
+
+def test_a_target_outside_the_row_is_not_read(dtype):
+    logits = randn(3, 50, dtype=dtype)
+    assert Logprobs()(logits, torch.tensor([50, 3, -1], device=DEVICE))[0].isnan().tolist() == [True, False, True]
+    with pytest.raises(ValueError, match="one target per row"):
+        Logprobs()(logits, torch.tensor([1], device=DEVICE))

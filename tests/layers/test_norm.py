@@ -59,7 +59,7 @@ def test_layer_norm_computes_in_its_dtype_and_holds_only_what_it_uses():
 
 @pytest.mark.parametrize("cls", [RMSNorm, GemmaRMSNorm])
 @pytest.mark.parametrize("call", [native, lambda layer, *args: layer(*args)], ids=["native", "kernel"])
-def test_bad_inputs(cls, call, kernels):
+def test_bad_inputs(cls, call, triton_platform):
     norm, x = cls(8).to(DEVICE), randn(2, 8)
     for arguments, message in (
         ((x[:, :7],), "width 8"),
@@ -68,6 +68,13 @@ def test_bad_inputs(cls, call, kernels):
     ):
         with pytest.raises(ValueError, match=message):
             call(norm, *arguments)
+
+
+@torch.no_grad()
+def test_a_weight_per_head_is_not_given_to_the_kernel(triton_platform):
+    norm, x = RMSNorm(8), randn(5, 3, 8)
+    norm.weight = torch.nn.Parameter(randn(3, 8))
+    torch.testing.assert_close(norm(x), torch.rms_norm(x, (8,), eps=1e-6) * norm.weight)
 
 
 def test_allreduce_fusion_on_one_rank_is_forward():

@@ -85,6 +85,10 @@ class TestLoading:
         assert "model.layers.1.input_layernorm.weight" in caplog.text
         assert "lm_head.weight" in caplog.text
 
+    def test_an_override_can_lift_a_refusal(self, folder, tiny):
+        edit_json(folder / "config.json", hidden_act="mystery")
+        assert torch.equal(logits(modelzoo.from_pretrained(folder, overrides={"hidden_act": "silu"})), logits(tiny))
+
     @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
     def test_peak_memory_is_the_model_and_one_shard(self, tmp_path):
         fields = {**TINY, "hidden_size": 1024, "intermediate_size": 2048, "num_hidden_layers": 12}

@@ -91,6 +91,23 @@ def test_editing_attention_probabilities_changes_generation(tiny, kernels):
     torch.testing.assert_close(logits(model)[:, 1:], stock(ids_tensor(PROMPT[1:])).logits, atol=1e-4, rtol=0)
 
 
+def test_learned_rope_frequencies_train_and_reload(tiny, tmp_path, triton_platform):
+    class Learned(RotaryEmbedding):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.inv_freq = nn.Parameter(self.inv_freq)
+
+    model = modelzoo.from_pretrained(tiny, parts={"rope": Learned})
+    model(ids_tensor(PROMPT), labels=ids_tensor(PROMPT)).loss.backward()
+    frequencies = model.model.rotary_emb.inv_freq
+    frequencies.data -= frequencies.grad.sign()
+    model.save_pretrained(tmp_path)
+    assert frequencies.grad.any()
+    assert torch.equal(
+        modelzoo.from_pretrained(tmp_path, parts={"rope": Learned}).model.rotary_emb.inv_freq, frequencies
+    )
+
+
 def test_every_slot_at_once_changes_nothing_but_classes(tiny):
     builtins = {"norm": RMSNorm, "rope": RotaryEmbedding, "linear": Linear, "mlp": GatedMLP, "block": LlamaBlock}
     parts = {slot: subclass(cls) for slot, cls in builtins.items()}
