@@ -59,10 +59,11 @@ def from_pretrained(
     if overrides and "eos_token_id" in overrides:
         model.generation_config["eos_token_id"] = overrides["eos_token_id"]
     if stored:
-        published = config
+        published = None
         if overrides:
             with contextlib.suppress(ValueError):  # The overrides may be what makes the config acceptable.
-                published = family.read_config(parse_config(family.source_config_class, fields))
+                published_config = family.read_config(parse_config(family.source_config_class, fields))
+                published = without_storage(family, published_config)
         layout = match_weights(stored, model, published)
         allocate(model, device)
         stored.load(layout, model.state_dict())

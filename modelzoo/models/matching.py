@@ -38,11 +38,12 @@ def untied_if_stored_apart(config: DecoderConfig, stored: StoredWeights, naming:
     return replace(config, tie_word_embeddings=False)
 
 
-def match_weights(stored: StoredWeights, model: CausalLM, published_config: DecoderConfig) -> dict[str, Piece]:
-    """Where in `model` each stored tensor goes. `published_config` is the model's without its overrides."""
+def match_weights(stored: StoredWeights, model: CausalLM, published: CausalLM | None) -> dict[str, Piece]:
+    """Where in `model` each stored tensor goes. `published` is the model as it would be without overrides, if any."""
     stock = without_storage(type(model), model.config)
-    published = stock if published_config == model.config else without_storage(type(model), published_config)
-    stock_layout, published_layout = (_layout_of(m, m.state_dict(), m, stored.names) for m in (stock, published))
+    stock_layout, published_layout = (
+        _layout_of(m, m.state_dict(), m, stored.names) for m in (stock, published or stock)
+    )
     layout, copies = _locate(stored, model, stock)
 
     absent = [name for name in layout if name not in stored.names]
