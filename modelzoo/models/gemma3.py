@@ -63,9 +63,12 @@ class Gemma3ForCausalLM(Gemma2ForCausalLM):
     def text_fields(cls, fields: dict[str, Any]) -> dict[str, Any]:
         if fields["model_type"] != "gemma3":
             return fields
+        text = fields.get("text_config") or {}
+        if text.get("final_logit_softcapping") is not None:
+            raise ValueError("final_logit_softcapping is not supported in a multimodal Gemma 3, which ignores it.")
         outer = ("dtype", "torch_dtype", "eos_token_id", "tie_word_embeddings")
         inherited = {name: fields[name] for name in outer if fields.get(name) is not None}
-        return {**(fields.get("text_config") or {}), **inherited, "model_type": "gemma3_text"}
+        return {**text, **inherited, "model_type": "gemma3_text"}
 
     @classmethod
     def read_config(cls, source: transformers.PreTrainedConfig) -> Gemma3Config:

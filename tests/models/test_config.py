@@ -1,13 +1,15 @@
 import json
+from dataclasses import dataclass
 
 import pytest
 import torch
 import transformers
 
 import modelzoo
+from modelzoo.layers import Embedding, RMSNorm, RotaryEmbedding
 from modelzoo.layers.rope_schemes import LinearScheme, RopeScheme
-from modelzoo.models import LlamaForCausalLM
-from tests.support import DEVICE, TINY
+from modelzoo.models import CausalLM, Decoder, DecoderBlock, DecoderConfig, LlamaForCausalLM, SelfAttention
+from tests.support import DEVICE, TINY, assert_follows, noisy
 
 
 def config_of(overrides=None, **fields):
@@ -106,3 +108,40 @@ def test_registering_a_family(tmp_path):
     assert isinstance(modelzoo.from_pretrained(tmp_path), AlpacaForCausalLM)
     with pytest.raises(ValueError, match="already belongs to LlamaForCausalLM"):
         modelzoo.register_family("llama")(AlpacaForCausalLM)
+
+
+def test_a_family_with_its_own_config_class_buffers_and_parameters(tmp_path):
+    class OwnConfig(transformers.PreTrainedConfig):
+        model_type = "own"
+        gain: float = 2.0
+
+    @dataclass(frozen=True, kw_only=True)
+    class Settings(DecoderConfig):
+        gain: float
+
+    class Block(DecoderBlock):
+        def __init__(self, config, layer_index):
+            super().__init__(layer_index)
+            self.self_attn = SelfAttention(config, layer_index)
+            self.gain = torch.nn.Parameter(torch.tensor(config.gain))
+            self.register_buffer("ramp", torch.linspace(0, 1, config.hidden_size), persistent=False)
+
+        def forward(self, hidden, rotation, batch=None):
+            return hidden + self.gain * self.ramp * self.self_attn(hidden, rotation, batch)
+
+    @modelzoo.register_family("own")
+    class OwnForCausalLM(CausalLM):
+        source_config_class = OwnConfig
+        read_config = Settings.read
+
+        def __init__(self, config):
+            embedding, norm = Embedding(config.vocab_size, config.hidden_size), RMSNorm(config.hidden_size)
+            super().__init__(config, Decoder(embedding, [Block(config, 0)], norm, RotaryEmbedding(config.head_dim)))
+
+    rest = {"hidden_act": "silu", "attention_dropout": 0.0, "tie_word_embeddings": True, "initializer_range": 0.2}
+    model = modelzoo.from_config({**TINY, **rest, "model_type": "own"}, overrides={"gain": 3.0})
+    assert (model.model.layers[0].gain.item(), model.model.layers[0].ramp[-1].item()) == (3, 1)
+    noisy(model).save_pretrained(tmp_path)
+    engine = modelzoo.Engine.from_pretrained(tmp_path)
+    assert engine.model.config == model.config
+    assert_follows(model, [[1, 2, 3]], engine.generate([1, 2, 3], max_new_tokens=5))

@@ -110,6 +110,9 @@ def test_the_text_half_of_a_multimodal_gemma_3(tmp_path, original_format):
     assert_same_logits(model, reference(tmp_path / "text"))
     with pytest.raises(ValueError, match="multimodal checkpoint"):
         model.save_pretrained(tmp_path)
+    config.text_config.final_logit_softcapping = 1.0
+    with pytest.raises(ValueError, match="final_logit_softcapping"):
+        modelzoo.from_config(config)
 
 
 def test_every_slot_takes_a_subclass(checkpoint, family):
