@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.nn.modules import module as torch_module
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
@@ -81,6 +82,14 @@ class WithTensors:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._layer, name)
+
+
+def is_intercepted(module: nn.Module) -> bool:
+    """Whether a hook, or a method patched onto the instance, takes part in calling `module`."""
+    hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
+    if any(map(len, hooks)) or torch_module._has_any_global_hook():
+        return True
+    return "forward" in module.__dict__ or "forward_native" in module.__dict__
 
 
 def recomputed(function: Callable[..., Any], *args: Any) -> Any:

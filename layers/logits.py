@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from modelzoo.layers.batch import RaggedBatch
-from modelzoo.layers.gradients import differentiable, recomputed
+from modelzoo.layers.gradients import WithTensors, differentiable, is_intercepted, recomputed
+from modelzoo.layers.linear import Linear
 from modelzoo.layers.op import MultiPlatformOp, TritonOp, kernel, widen
 
 Head = Callable[[Tensor], Tensor]
@@ -106,15 +108,18 @@ class LogitsProcessor(MultiPlatformOp):
 
     def token_logprobs(self, hidden: Tensor, head: Head, targets: Tensor) -> TokenLogprobs:
         """The log-probability that each row of `hidden` gives its target. Logits exist a slice of rows at a time."""
-
-        def score(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-            return self.logprobs(self(hidden, head), targets)
-
         trains = torch.is_grad_enabled()
         rows = max(1, _LOGITS_PER_SLICE * (_TRAINING_FACTOR if trains else 1) // self.vocab_size)
         *earlier, last = zip(hidden.split(rows), targets.split(rows), strict=True)
-        # The backward pass starts with the last slice, so that one may as well keep its logits.
-        slices = [*(recomputed(score, *pair) if trains else score(*pair) for pair in earlier), score(*last)]
+
+        def score(head: Head, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+            return self.logprobs(self(hidden, head), targets)
+
+        repeatable = _repeatable_head(self, head) if trains and earlier else None
+        slices = [
+            score(head, *pair) if repeatable is None else recomputed(score, repeatable, *pair) for pair in earlier
+        ]
+        slices.append(score(head, *last))  # The backward pass starts here, so this one may as well keep its logits.
         logprobs, likeliest = map(torch.cat, zip(*slices, strict=True))
         return TokenLogprobs(logprobs, likeliest == targets)
 
@@ -126,6 +131,18 @@ class LogitsProcessor(MultiPlatformOp):
         per_prompt = [logprobs[sequence.rows][:-1] for sequence in batch.sequences]
         means = [values.sum() / max(len(values), 1) for values in per_prompt]
         return PromptScores(per_prompt, torch.stack(means) if means else logprobs[:0])
+
+
+def _repeatable_head(processor: LogitsProcessor, head: Head) -> Head | None:
+    """`head`, bound to its present weights, if projecting again in the backward pass is sure to give the same logits.
+
+    By then a hook may have been removed, or user code switched to another mode, so those keep their logits instead.
+    """
+    if type(head) is not Linear or type(processor) is not LogitsProcessor:
+        return None
+    if any(map(is_intercepted, (head, processor, processor.logprobs))):
+        return None
+    return partial(Linear.forward_native, cast(Linear, WithTensors(head, weight=head.weight, bias=head.bias)))
 
 
 def _check_targets(logits: Tensor, targets: Tensor | None) -> None:

@@ -291,6 +291,12 @@ class TestCompile:
         gradients = [torch.autograd.grad(loss, list(model.parameters())) for loss in losses]
         torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
+    def test_a_sliced_loss(self, monkeypatch):
+        monkeypatch.setattr("modelzoo.layers.logits._LOGITS_PER_SLICE", 101)
+        model, ids = noisy(modelzoo.from_config(TINY, device="cpu")), torch.randint(100, (2, 6))
+        runs = torch.compile(model, fullgraph=True, backend="aot_eager"), model
+        assert_close(*(torch.autograd.grad(run(ids, labels=ids).loss, model.lm_head.weight) for run in runs))
+
     def test_only_compiled_calls_go_through_the_dispatcher(self, kernels):
         def custom_operators(function):
             with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:

@@ -133,6 +133,24 @@ def test_checkpointing_and_a_sliced_loss_keep_less_and_change_nothing(checkpoint
     assert kept_now < kept / 3
 
 
+@pytest.mark.parametrize("change", ["lm_head", "logits_processor", "weight"])
+def test_a_sliced_loss_keeps_a_change_that_ends_before_the_backward_pass(tiny, change, monkeypatch):
+    model, batch = modelzoo.from_pretrained(tiny), training_batch("plain")
+    bias, weight = torch.randn(101, device=model.device), 2 * model.lm_head.weight
+
+    def gradient():
+        if change == "weight":
+            loss = torch.func.functional_call(model, {"lm_head.weight": weight}, kwargs=batch).loss
+        else:
+            with model.get_submodule(change).register_forward_hook(lambda _, args, out: out + bias):
+                loss = model(**batch).loss
+        return torch.autograd.grad(loss, model.model.norm.weight)
+
+    expected = gradient()
+    monkeypatch.setattr(logits, "_LOGITS_PER_SLICE", 101)
+    torch.testing.assert_close(gradient(), expected)
+
+
 @pytest.mark.parametrize("family", ["gemma2", "qwen2_moe"])
 def test_mixed_precision(checkpoint, family, triton_platform):
     model, batch = modelzoo.from_pretrained(checkpoint), training_batch("plain", family, rows=1)
