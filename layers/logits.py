@@ -48,6 +48,10 @@ class Logprobs(TritonOp):
         chosen = likeliest if targets is None else targets.long()
         return widen(logits).log_softmax(-1).gather(-1, chosen[:, None])[:, 0], likeliest
 
+    def score(self, logits: Tensor, targets: Tensor) -> TokenLogprobs:
+        logprobs, likeliest = self(logits, targets)
+        return TokenLogprobs(logprobs, likeliest == targets)
+
     def decline_cuda(self, logits: Tensor, *args: Any, **kwargs: Any) -> str | None:
         return super().decline_cuda(logits)
 
@@ -112,16 +116,15 @@ class LogitsProcessor(MultiPlatformOp):
         rows = max(1, _LOGITS_PER_SLICE * (_TRAINING_FACTOR if trains else 1) // self.vocab_size)
         *earlier, last = zip(hidden.split(rows), targets.split(rows), strict=True)
 
-        def score(head: Head, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-            return self.logprobs(self(hidden, head), targets)
+        def score(head: Head, hidden: Tensor, targets: Tensor) -> TokenLogprobs:
+            return self.logprobs.score(self(hidden, head), targets)
 
         repeatable = _repeatable_head(self, head) if trains and earlier else None
         slices = [
             score(head, *pair) if repeatable is None else recomputed(score, repeatable, *pair) for pair in earlier
         ]
         slices.append(score(head, *last))  # The backward pass starts here, so this one may as well keep its logits.
-        logprobs, likeliest = map(torch.cat, zip(*slices, strict=True))
-        return TokenLogprobs(logprobs, likeliest == targets)
+        return TokenLogprobs(*map(torch.cat, zip(*slices, strict=True)))
 
     def score_prompts(self, hidden: Tensor, head: Head, batch: RaggedBatch) -> PromptScores:
         """Score the whole prompts that `batch` holds."""

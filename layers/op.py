@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from modelzoo.layers.gradients import is_transformed, needs_gradient
+from modelzoo.layers.gradients import is_tracked, is_transformed, needs_gradient
 from modelzoo.layers.swappable import Swappable
 from modelzoo.platforms import current_platform, platform_for
 from modelzoo.platforms.selection import available_platforms, known_platforms, switches
@@ -62,7 +62,7 @@ class MultiPlatformOp(Swappable):
         if out is None:
             return method(*args, **kwargs)
         # A kernel writes behind autograd's back, which is only safe when nothing is being recorded.
-        if getattr(method, "takes_out", False) and not (out.requires_grad and torch.is_grad_enabled()):
+        if getattr(method, "takes_out", False) and not is_tracked(out):
             return method(*args, out=out, **kwargs)
         return into(out, method(*args, **kwargs))
 

@@ -139,7 +139,7 @@ def _paged_tables(batch: RaggedBatch, group: int, window: int | None) -> Iterato
     origins = (lengths.cumsum(0) - lengths)[batch.token_to_sequence[: len(positions)]]
     slots = torch.cat(batch.context_slots(group))
     query_positions = batch.positions[: len(positions)].long()
-    yield from _sliced(slots, origins, query_positions, window, positions, exact=True)
+    yield from _sliced(slots, origins, query_positions, window, positions)
 
 
 def _dense_tables(q: Tensor, documents: Tensor | None, window: int | None) -> Iterator[tuple[slice, SlotTable]]:
@@ -147,7 +147,7 @@ def _dense_tables(q: Tensor, documents: Tensor | None, window: int | None) -> It
     rows = torch.arange(sequences * tokens, device=q.device)
     bounds = list(range(tokens)) * sequences
     if documents is None:
-        yield from _sliced(rows, rows - rows % max(tokens, 1), rows % max(tokens, 1), window, bounds, exact=True)
+        yield from _sliced(rows, rows - rows % max(tokens, 1), rows % max(tokens, 1), window, bounds)
         return
     # Sorting rows by (sequence, document) makes each query's keys one range, with the padding set apart.
     total = sequences * tokens
@@ -158,7 +158,7 @@ def _dense_tables(q: Tensor, documents: Tensor | None, window: int | None) -> It
     positions = torch.searchsorted(key_order, base + rows, right=True) - origins - 1
     oldest = base if window is None else base + (rows - window + 1).clamp(min=0)
     counts = origins + positions + 1 - torch.searchsorted(key_order, oldest)
-    yield from _sliced(slots, origins, positions, window, bounds, exact=False, counts=counts)
+    yield from _sliced(slots, origins, positions, window, bounds, counts=counts)
 
 
 def _sliced(
@@ -167,14 +167,13 @@ def _sliced(
     positions: Tensor,
     window: int | None,
     host_positions: list[int],
-    *,
-    exact: bool,
     counts: Tensor | None = None,
 ) -> Iterator[tuple[slice, SlotTable]]:
     """Tables for runs of queries, where query `i` is at `slots[origins[i] + positions[i]]`.
 
-    `host_positions` are the positions, or upper bounds on them if not `exact`.
+    `host_positions` are the positions, or only upper bounds on them where the caller gives each query's `counts`.
     """
+    exact = counts is None
     if counts is None:
         counts = positions + 1 if window is None else (positions + 1).clamp(max=window)
     first = origins + positions + 1 - counts

@@ -41,9 +41,9 @@ def untied_if_stored_apart(config: DecoderConfig, stored: StoredWeights, naming:
 def match_weights(stored: StoredWeights, model: CausalLM, published: CausalLM | None) -> dict[str, Piece]:
     """Where in `model` each stored tensor goes. `published` is the model as it would be without overrides, if any."""
     stock = without_storage(type(model), model.config)
-    stock_layout, published_layout = (
-        _layout_of(m, m.state_dict(), m, stored.names) for m in (stock, published or stock)
-    )
+    published_layout = stock_layout = layout_of(stock, stock.state_dict(), stock, stored.names)
+    if published is not None:
+        published_layout = layout_of(published, published.state_dict(), published, stored.names)
     layout, copies = _locate(stored, model, stock)
 
     absent = [name for name in layout if name not in stored.names]
@@ -89,20 +89,20 @@ def _unused(stored: StoredWeights, model: CausalLM, placed: Collection[str]) -> 
     return [name for name in stored.names if name not in placed and not model.naming.ignores(name)]
 
 
-def _layout_of(
-    model: CausalLM, tensors: Mapping[str, Tensor], stock: CausalLM, stored: Collection[str]
+def layout_of(
+    model: CausalLM, tensors: Mapping[str, Tensor], stock: CausalLM, stored: Collection[str] = ()
 ) -> dict[str, Piece]:
-    # A part need not repeat the packings of the built-in that it replaces.
+    """The checkpoint layout of `model`'s `tensors`. A part need not repeat the packings that `stock` has."""
     return checkpoint_layout(tensors, packings_of(stock) | packings_of(model), model.naming, stored)
 
 
 def _locate(stored: StoredWeights, model: CausalLM, stock: CausalLM) -> tuple[dict[str, Piece], dict[str, str]]:
     """The model's layout, and for each stored tensor that only repeats a shared one, the name that is loaded."""
     tensors, aliases = distinct_tensors(model)
-    layout = _layout_of(model, tensors, stock, stored.names)
+    layout = layout_of(model, tensors, stock, stored.names)
     copies = {}
     for alias, first in aliases.items():
-        originals, repeats = (_layout_of(model, {name: tensors[first]}, stock, stored.names) for name in (first, alias))
+        originals, repeats = (layout_of(model, {name: tensors[first]}, stock, stored.names) for name in (first, alias))
         for original, (repeat, piece) in zip(originals, repeats.items(), strict=False):
             if repeat in stored.names and original in stored.names:
                 copies[repeat] = original

@@ -37,6 +37,5 @@ class CausalLMOutput:
     def token_logprobs(self, rows: Tensor, targets: Tensor) -> TokenLogprobs:
         """The log-probabilities that these rows of the flattened output give `targets`."""
         if self._logits is not None:  # A hook or a subclass may have edited them.
-            logprobs, likeliest = self.processor.logprobs(self._logits.flatten(0, -2)[rows], targets)
-            return TokenLogprobs(logprobs, likeliest == targets)
+            return self.processor.logprobs.score(self._logits.flatten(0, -2)[rows], targets)
         return self.processor.token_logprobs(self.last_hidden_state.flatten(0, -2)[rows], self.head, targets)

@@ -12,12 +12,12 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from modelzoo.checkpoint.config import mark_custom
-from modelzoo.checkpoint.layout import checkpoint_layout, distinct_tensors, packings_of
+from modelzoo.checkpoint.layout import distinct_tensors
 from modelzoo.checkpoint.reading import listing
 from modelzoo.checkpoint.source import CONFIG, GENERATION_CONFIG, read_json
 from modelzoo.checkpoint.writing import write_checkpoint
 from modelzoo.layers.rope_schemes import RopeScheme
-from modelzoo.models.matching import without_storage
+from modelzoo.models.matching import layout_of, without_storage
 from modelzoo.models.parts import is_within
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def save_model(model: CausalLM, folder: str | os.PathLike[str], max_shard_size: 
         "tie_word_embeddings": tied,
     }
     fields["dtype"] = str(model.dtype).removeprefix("torch.")
-    layout = checkpoint_layout(tensors, packings_of(stock) | packings_of(model), model.naming)
+    layout = layout_of(model, tensors, stock)
     write_checkpoint(
         folder,
         {name: piece.of(tensors[piece.name]) for name, piece in layout.items()},

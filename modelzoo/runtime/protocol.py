@@ -47,8 +47,7 @@ def token_logprobs(output: Any, batch: RaggedBatch, rows: Tensor, targets: Tenso
         return output.token_logprobs(rows, targets)
     logits = _logits(output)
     _check_rows(logits, batch.num_tokens)
-    logprobs, likeliest = Logprobs()(logits[rows], targets)
-    return TokenLogprobs(logprobs, likeliest == targets)
+    return Logprobs().score(logits[rows], targets)
 
 
 def _setting(model: nn.Module, name: str) -> int | None:

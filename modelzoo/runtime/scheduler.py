@@ -61,7 +61,7 @@ class Scheduler(Generic[R]):
         self._running: list[R] = []
         self._pool = pool
         self._max_tokens = max_batch_tokens
-        self._max_sequences = min(max_batch_sequences, max_batch_tokens)
+        self._max_sequences = max_batch_sequences
         self._evict_others = evict_others
         self.preemptions = 0
         first_wave = zip(self._waiting, range(self._max_sequences), strict=False)

@@ -66,7 +66,7 @@ class Workspace:
     def scheduled(self, requests: list[R]) -> Iterator[Scheduler[R]]:
         """Start a call. Enter during a turn; leaving needs none, since a stream may be closed at any moment."""
         self.runner.start_call(max((request.max_length for request in requests), default=1))
-        limits = (self._limits.max_batch_tokens, self._limits.max_batch_sequences)
+        limits = (self.runner.batch.max_tokens, self.runner.batch.max_sequences)
         scheduler = Scheduler(requests, self.pool, *limits, self._evict_others)
         self._schedulers.add(scheduler)
         try:
