@@ -78,7 +78,9 @@ class WithTensors:
     """Stands in for a layer whose named tensors are the ones given, as a `reference` needs."""
 
     def __init__(self, layer: nn.Module, **tensors: Tensor | None) -> None:
-        vars(self).update(tensors, _layer=layer)
+        self._layer = layer
+        for name, tensor in tensors.items():
+            setattr(self, name, tensor)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._layer, name)
