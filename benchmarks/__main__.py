@@ -14,21 +14,25 @@ import modelzoo
 from benchmarks import kernels, training
 from benchmarks.contenders import engine_seconds, transformers_model, transformers_seconds
 from benchmarks.shapes import SHAPES
+from benchmarks.startup import startups
 from benchmarks.timing import Ceilings
-from benchmarks.workloads import Kind, Workload
+from benchmarks.workloads import VARIANTS, Kind, Workload
 from modelzoo.platforms import platform_for, resolve_device
 
-TRAINED_SHAPE = "Llama-3.2-1B"
+SMALL_SHAPE = "Llama-3.2-1B"
 
 
 def main() -> None:
     device = resolve_device(None)
     on_cpu = device.type == "cpu"
-    kinds = [*get_args(Kind), *(["kernels", "training"] if platform_for(device).name == "cuda" else [])]
+    on_cuda, generating = platform_for(device).name == "cuda", [*get_args(Kind), *VARIANTS]
+    kinds = [*generating, *(["kernels", "training", "startup"] if on_cuda else [])]
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     default_shapes = ["SmolLM2-135M"] if on_cpu else ["Llama-3.2-1B", "Llama-3.1-8B", "gemma-2-2b", "Qwen1.5-MoE-A2.7B"]
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=default_shapes)
-    parser.add_argument("--workloads", nargs="+", choices=kinds, default=kinds)
+    parser.add_argument(
+        "--workloads", nargs="+", choices=kinds, default=[kind for kind in kinds if kind not in VARIANTS]
+    )
     parser.add_argument("--no-peers", dest="with_peers", action="store_false", help="time modelzoo alone")
     parser.add_argument(
         "--no-compile", dest="with_compiled", action="store_false", help="leave out compiled transformers"
@@ -39,7 +43,7 @@ def main() -> None:
     name = f"{torch.get_num_threads()} CPU threads" if on_cpu else torch.get_device_module(device).get_device_name()
     print(f"{name}; torch {version('torch')}, transformers {version('transformers')}")
     print(f"Reading: {ceilings.bytes_per_second / 1e9:,.0f} GB/s. Matrix product: {ceilings.flops / 1e12:.3g} TFLOP/s.")
-    if workloads := [Workload.of(kind, on_cpu) for kind in arguments.workloads if kind in get_args(Kind)]:
+    if workloads := [w for name in arguments.workloads if name in generating for w in Workload.named(name, on_cpu)]:
         _header("Tokens/s")
         for shape in arguments.shapes:
             _time_model(
@@ -54,11 +58,15 @@ def main() -> None:
             _row(*timing, shown=lambda microseconds: f"{microseconds:,.1f}")
     if "training" in arguments.workloads:
         _time_training(device, arguments.with_peers)
+    if "startup" in arguments.workloads:
+        print(f"\n| Starting {SMALL_SHAPE} | First token, s | Third token, s |\n| --- | ---: | ---: |")
+        for label, first, third in startups(SHAPES[SMALL_SHAPE], device):
+            print(f"| {label} kernel cache | {first:.1f} | {third:.1f} |", flush=True)
 
 
 def _time_training(device: torch.device, with_peers: bool) -> None:
-    print(f"\n| Training {TRAINED_SHAPE} | Step, ms | Tokens/s | Peak memory, GB |\n| --- | ---: | ---: | ---: |")
-    for name, seconds, peak in training.training_steps(SHAPES[TRAINED_SHAPE], device, with_peers):
+    print(f"\n| Training {SMALL_SHAPE} | Step, ms | Tokens/s | Peak memory, GB |\n| --- | ---: | ---: | ---: |")
+    for name, seconds, peak in training.training_steps(SHAPES[SMALL_SHAPE], device, with_peers):
         rate = training.SEQUENCES * training.TOKENS / seconds
         print(f"| {name} | {1e3 * seconds:.0f} | {rate:,.0f} | {peak / 1e9:.1f} |", flush=True)
 
@@ -80,12 +88,14 @@ def _time_model(
     for name, dtype in dtypes.items() if with_peers else ():
         peer = transformers_model(SHAPES[shape], device, dtype)
         for workload, found in zip(workloads, times, strict=True):
+            if workload.variant:
+                continue
             with contextlib.suppress(torch.OutOfMemoryError):  # A peer that does not fit has no figure.
                 found[name] = transformers_seconds(peer, workload)
             if workload.kind == "decode" and with_compiled:
                 found[f"{name} compiled"] = transformers_seconds(peer, workload, compiled=True)
     for workload, (seconds, floor), found in zip(workloads, ours, times, strict=True):
-        _row(f"{shape}, {workload.kind}", seconds, found, floor, shown=partial(_rate, workload.counted_tokens))
+        _row(f"{shape}, {workload.label}", seconds, found, floor, shown=partial(_rate, workload.counted_tokens))
 
 
 def _rate(tokens: int, seconds: float) -> str:

@@ -1,8 +1,10 @@
-"""Timing a workload through modelzoo's engine and through transformers, greedily and by the wall clock."""
+"""Timing a workload through modelzoo's engine and through transformers, by the wall clock."""
 
 import copy
 import statistics
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -14,16 +16,39 @@ from benchmarks.timing import seconds, synchronize
 from benchmarks.workloads import Workload
 from modelzoo import Engine
 from modelzoo.models import CausalLM
+from modelzoo.runtime.options import Options
 
 #: Padded `generate` holds every prompt's activations at once, and 256 long ones do not fit beside a large model.
 _PEER_BATCH_ELEMENTS = 1 << 19
 
 
+@contextmanager
+def _native_norms(model: CausalLM) -> Iterator[None]:
+    """Within the block, each norm is of a subclass that has only a `forward_native`."""
+
+    def subclass(builtin: Any) -> type:
+        return type("Native", (builtin,), {"forward_native": lambda self, x: builtin.forward_native(self, x)})
+
+    classes = {module: type(module) for module in model.modules() if getattr(module, "slot", None) == "norm"}
+    subclasses = {builtin: subclass(builtin) for builtin in set(classes.values())}
+    for module, builtin in classes.items():
+        module.__class__ = subclasses[builtin]
+    yield
+    for module, builtin in classes.items():
+        module.__class__ = builtin
+
+
 def engine_seconds(model: CausalLM, workload: Workload) -> float:
+    with _native_norms(model) if workload.native_norms else nullcontext():
+        return _engine_seconds(model, workload)
+
+
+def _engine_seconds(model: CausalLM, workload: Workload) -> float:
     prompts = workload.prompts(model.config.vocab_size)
 
     def run(engine: Engine, new_tokens: int) -> None:
-        results = engine.generate(prompts, max_new_tokens=new_tokens, temperature=0, ignore_eos=True)
+        options: Options = {**workload.sampling, "max_new_tokens": new_tokens, "ignore_eos": True}
+        results = engine.generate(prompts, **options)
         assert all(len(result.token_ids) == new_tokens for result in results)
 
     if workload.kind == "offline":

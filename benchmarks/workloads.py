@@ -1,14 +1,17 @@
 """The model workloads, and the least time that the hardware allows for each."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from benchmarks.timing import Ceilings
 from modelzoo.layers import Experts
 from modelzoo.models import CausalLM
+from modelzoo.runtime.options import Options
 
 Kind = Literal["decode", "prefill", "offline"]
+#: Decoding under other conditions than the headline's. These run without peers.
+VARIANTS = ("sampled", "batches", "long", "subclass")
 
 
 @dataclass(frozen=True)
@@ -16,17 +19,31 @@ class Workload:
     kind: Kind
     prompt_lengths: list[int]
     new_tokens: int
+    #: What sets a variant apart.
+    variant: str = ""
+    sampling: Options = field(default_factory=lambda: Options(temperature=0))
+    native_norms: bool = False
 
     @classmethod
-    def of(cls, kind: Kind, on_cpu: bool) -> "Workload":
-        if kind == "decode":  # The first token comes from the prefill, which is not counted.
-            return cls(kind, [32], 65) if on_cpu else cls(kind, [128], 129)
-        if kind == "prefill":
-            return cls(kind, [512] if on_cpu else [2048] * 4, 1)
-        rng = random.Random(0)
-        if on_cpu:
-            return cls(kind, [rng.randint(16, 128) for _ in range(16)], 32)
-        return cls(kind, [rng.randint(100, 1024) for _ in range(256)], 256)
+    def named(cls, name: str, on_cpu: bool) -> list["Workload"]:
+        # The first token comes from the prefill, which is not counted.
+        decode = cls("decode", [32], 65) if on_cpu else cls("decode", [128], 129)
+        lengths, long, rng = decode.prompt_lengths, 2048 if on_cpu else 8192, random.Random(0)
+        if name == "offline":
+            count, shortest, longest, new_tokens = (16, 16, 128, 32) if on_cpu else (256, 100, 1024, 256)
+            return [cls("offline", [rng.randint(shortest, longest) for _ in range(count)], new_tokens)]
+        return {
+            "decode": [decode],
+            "prefill": [cls("prefill", [512] if on_cpu else [2048] * 4, 1)],
+            "sampled": [replace(decode, variant="top-p", sampling=Options(temperature=0.8, top_p=0.9))],
+            "batches": [replace(decode, variant=f"batch {n}", prompt_lengths=lengths * n) for n in (2, 4, 8, 16, 32)],
+            "long": [replace(decode, variant=f"context {long:,}", prompt_lengths=[long])],
+            "subclass": [replace(decode, variant="subclassed norms", native_norms=True)],
+        }[name]
+
+    @property
+    def label(self) -> str:
+        return f"{self.kind}, {self.variant}" if self.variant else self.kind
 
     @property
     def counted_tokens(self) -> int:

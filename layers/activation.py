@@ -71,7 +71,7 @@ def _triton_gated(x: Tensor, activation: str) -> Tensor:
     from modelzoo.platforms.triton.activation import gated_activation, gated_activation_backward
 
     return differentiable(
-        lambda x: (gated_activation(x, activation),),
+        lambda x: gated_activation(x, activation),
         lambda grads, x: (gated_activation_backward(grads[0], x, activation),),
         lambda x: gated(x, activation),
         _checked(x),

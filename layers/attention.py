@@ -99,7 +99,8 @@ class Attention(TritonOp):
         out = q.new_empty(q.shape)
         tensors = (q, cache.keys, cache.values, out, batch.block_tables[cache.group])
         decodes = len(q) if batch.is_decode else batch.num_decodes
-        decode_attention(*tensors, batch.token_to_sequence, batch.positions, batch.cache.block_size, decodes, *options)
+        rows = (batch.token_to_sequence, batch.positions, batch.counters)
+        decode_attention(*tensors, *rows, batch.cache.block_size, decodes, *options)
         if not batch.is_decode:
             prefill_attention(
                 *tensors, batch.starts, batch.new_lengths, batch.cached_lengths, None, None, batch.cache.block_size,

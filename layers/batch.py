@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from modelzoo.layers.kv_cache import PagedKVCache
 from modelzoo.layers.staging import Staging
@@ -20,6 +20,7 @@ from modelzoo.platforms import platform_for
 _ALIGNMENT = 4
 _TOKEN_FIELDS = 4
 _SEQUENCE_FIELDS = 3
+_COUNTERS = 256
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,8 @@ class RaggedBatch:
         table_shape = (self._groups, _aligned(max_sequences), math.ceil(max_length / cache.block_size))
         self._fields = torch.zeros(fields_size, dtype=torch.int32, device=cache.device)
         self.block_tables = torch.zeros(table_shape, dtype=torch.int32, device=cache.device)
+        #: Zeros on which a kernel's programs count each other in, and which it leaves zero.
+        self.counters = torch.zeros(_COUNTERS, dtype=torch.int32, device=cache.device)
         self._staging = Staging(fields_size + self.block_tables.numel(), cache.device)
         self._view_sizes = (-1, -1)
         self.clear()
@@ -95,6 +98,8 @@ class RaggedBatch:
         self.all_logits = all_logits
         self.finalized = False
         self.platform_data: Any = None
+        #: What the shared decoder calls in place of these modules in this step: the engine's fused plans.
+        self.plans: Mapping[nn.Module, Callable[..., Tensor]] = {}
         self._token_ids: list[int] = []
         self._sequences: list[SequenceSpan] = []
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from modelzoo.layers.gradients import WithTensors, differentiable, is_tracked, needs_gradient
 from modelzoo.layers.op import TritonOp, into, kernel, widen
-from modelzoo.platforms.triton import MAX_NORM_BACKWARD_WIDTH
+from modelzoo.platforms.triton import MAX_NORM_BACKWARD_WIDTH, NormSettings, why_unusable
 
 #: The normed tensor, or with a residual `(normed, sum)`.
 Normed = Tensor | tuple[Tensor, Tensor]
@@ -23,11 +23,12 @@ class _Norm(TritonOp):
 
     def decline_cuda(self, x: Tensor, *args: Any, **kwargs: Any) -> str | None:
         # A subclass may give itself a weight per head, say, which native broadcasts.
-        if (weight := self.weight) is not None and weight.shape != x.shape[-1:]:
+        width = shape[-1] if (shape := x.shape) else 0
+        if (weight := self.weight) is not None and weight.shape != (width,):
             return "the weight is not one value per feature"
-        if x.ndim and x.shape[-1] > MAX_NORM_BACKWARD_WIDTH and needs_gradient(self, x, args, kwargs):
+        if width > MAX_NORM_BACKWARD_WIDTH and needs_gradient(self, x, args, kwargs):
             return f"the backward kernel takes rows of up to {MAX_NORM_BACKWARD_WIDTH} features"
-        return super().decline_cuda(x, *args, **kwargs)
+        return why_unusable(x, *args, *kwargs.values())
 
 
 class _ResidualNorm(_Norm):
@@ -115,19 +116,11 @@ class RMSNorm(_ResidualNorm):
         out: Tensor | None = None,
     ) -> Normed:
         _check_shapes(self.hidden_size, x, residual, post_residual_addition)
-        return _triton_norm(
-            RMSNorm,
-            self,
-            self.variance_epsilon,
-            out,
-            x,
-            residual,
-            post_residual_addition,
-            variance_width=self.variance_size_override,
-            round_first=self.cast_x_before_out_mul,
-            out_dtype=self.override_orig_dtype,
-            sum_dtype=torch.float32 if self.fp32_residual else None,
-        )
+        settings = (
+            self.variance_epsilon, self.variance_size_override, False, 0.0, self.cast_x_before_out_mul,
+            self.override_orig_dtype, torch.float32 if self.fp32_residual else None,
+        )  # fmt: skip
+        return _triton_norm(RMSNorm, self, settings, out, x, residual, post_residual_addition)
 
     def extra_repr(self) -> str:
         return f"{self.hidden_size}, eps={self.variance_epsilon}"
@@ -169,9 +162,7 @@ class GemmaRMSNorm(_ResidualNorm):
         out: Tensor | None = None,
     ) -> Normed:
         _check_shapes(self.hidden_size, x, residual, post_residual_addition)
-        return _triton_norm(
-            GemmaRMSNorm, self, self.variance_epsilon, out, x, residual, post_residual_addition, weight_offset=1.0
-        )
+        return _triton_norm(GemmaRMSNorm, self, _gemma(self.variance_epsilon), out, x, residual, post_residual_addition)
 
     def extra_repr(self) -> str:
         return f"{self.hidden_size}, eps={self.variance_epsilon}"
@@ -196,7 +187,7 @@ class Gemma3RMSNorm(_Norm):
     @kernel(backward=True, out=True)
     def forward_cuda(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
         _check_shapes(self.dim, x)
-        return _triton_norm(Gemma3RMSNorm, self, self.eps, out, x, weight_offset=1.0)
+        return _triton_norm(Gemma3RMSNorm, self, _gemma(self.eps), out, x)
 
     def extra_repr(self) -> str:
         return f"{self.dim}, eps={self.eps}"
@@ -240,7 +231,8 @@ class LayerNorm(_Norm):
     @kernel(backward=True, out=True)
     def forward_cuda(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
         _check_shapes(self.hidden_size, x)
-        return _triton_norm(LayerNorm, self, self.variance_epsilon, out, x, bias=self.bias, center=True)
+        settings = (self.variance_epsilon, None, True, 0.0, False, None, None)
+        return _triton_norm(LayerNorm, self, settings, out, x, bias=self.bias)
 
     def extra_repr(self) -> str:
         return f"{self.hidden_size}, eps={self.variance_epsilon}"
@@ -248,13 +240,18 @@ class LayerNorm(_Norm):
 
 # Functions, not methods: the kernels would ignore an override of a helper method.
 def _check_shapes(width: int, x: Tensor, residual: Tensor | None = None, addition: Tensor | None = None) -> None:
-    if x.ndim == 0 or x.shape[-1] != width:
-        raise ValueError(f"The norm has width {width}, but its input has shape {tuple(x.shape)}.")
-    if addition is not None and residual is None:
-        raise ValueError("post_residual_addition needs a residual.")
-    for name, term in (("residual", residual), ("post_residual_addition", addition)):
-        if term is not None and term.shape != x.shape:
-            raise ValueError(f"{name} has shape {tuple(term.shape)}, but the input has shape {tuple(x.shape)}.")
+    shape = x.shape
+    if not shape or shape[-1] != width:
+        raise ValueError(f"The norm has width {width}, but its input has shape {tuple(shape)}.")
+    if residual is not None and residual.shape != shape:
+        raise ValueError(f"residual has shape {tuple(residual.shape)}, but the input has shape {tuple(shape)}.")
+    if addition is not None:
+        if residual is None:
+            raise ValueError("post_residual_addition needs a residual.")
+        if addition.shape != shape:
+            raise ValueError(
+                f"post_residual_addition has shape {tuple(addition.shape)}, but the input has {tuple(shape)}."
+            )
 
 
 def _wide_sum(x: Tensor, residual: Tensor | None, addition: Tensor | None) -> Tensor:
@@ -271,31 +268,44 @@ def _unit_rms(x: Tensor, eps: float, variance_width: int | None = None) -> Tenso
     return x * torch.rsqrt(measured.square().mean(-1, keepdim=True) + eps)
 
 
+def _gemma(eps: float) -> NormSettings:
+    return eps, None, False, 1.0, False, None, None
+
+
 def _triton_norm(
     builtin: type[_Norm],
     layer: _Norm,
-    eps: float,
+    settings: NormSettings,
     out: Tensor | None,
     x: Tensor,
     residual: Tensor | None = None,
     addition: Tensor | None = None,
-    *,
     bias: Tensor | None = None,
-    variance_width: int | None = None,
-    center: bool = False,
-    weight_offset: float = 0.0,
-    **rounding: Any,
 ) -> Any:
     """The arithmetic of the class `builtin`, on `layer`'s weights."""
-    from modelzoo.platforms.triton.norm import normalize
-    from modelzoo.platforms.triton.norm_backward import normalize_backward
+    import modelzoo.platforms.triton.norm as kernels
 
     inputs = (x, residual, addition, layer.weight, bias)
+    if is_tracked(*inputs):
+        results = _tracked_triton_norm(builtin, layer, settings, inputs)
+    elif out is None:
+        results = kernels.normalize_anew(*inputs, settings)
+    else:
+        results = kernels.normalize(*inputs, settings, out)
+    return into(out, results[0] if residual is None else results)
+
+
+def _tracked_triton_norm(
+    builtin: type[_Norm], layer: _Norm, settings: NormSettings, inputs: tuple[Tensor | None, ...]
+) -> tuple[Tensor, ...]:
+    from modelzoo.platforms.triton.norm import normalize_anew
+    from modelzoo.platforms.triton.norm_backward import normalize_backward
+
+    eps, variance_width, center, weight_offset = settings[:4]
     shape: dict[str, Any] = {"variance_width": variance_width, "center": center, "weight_offset": weight_offset}
-    destination = None if is_tracked(*inputs) else out
 
     def forward(x: Tensor, residual: Any, addition: Any, weight: Any, bias: Any) -> tuple[Tensor, ...]:
-        return normalize(x, residual, addition, weight, bias, eps, out=destination, **shape, **rounding)
+        return normalize_anew(x, residual, addition, weight, bias, settings)
 
     def backward(grads: Any, x: Tensor, residual: Any, addition: Any, weight: Any, bias: Any) -> Any:
         sum_grad = None if residual is None else grads[1]
@@ -307,5 +317,4 @@ def _triton_norm(
         terms = [term for term in (x, residual, addition) if term is not None]
         return builtin.forward_native(cast(_Norm, WithTensors(layer, weight=weight, bias=bias)), *terms)
 
-    results = differentiable(forward, backward, reference, *inputs)
-    return into(out, results[0] if residual is None else results)
+    return differentiable(forward, backward, reference, *inputs)

@@ -6,6 +6,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from modelzoo.platforms.fused import FusedKernels
+
 
 class GraphRecorder(Protocol):
     """Records device work for replay. Its graphs share memory, so they run one at a time and are dropped together."""
@@ -38,6 +40,10 @@ class Platform:
 
     def prepare_step(self, batch: Any) -> Any:
         """Derive what this platform's kernels want from a finalized `RaggedBatch`; kept as `batch.platform_data`."""
+        return None
+
+    def fused_kernels(self) -> FusedKernels | None:
+        """The kernels for fused decode steps, if this platform has them."""
         return None
 
     def is_recording(self) -> bool:

@@ -5,6 +5,8 @@ import torch
 
 from modelzoo.platforms.base import Platform
 from modelzoo.platforms.cuda_graphs import CudaGraphRecorder
+from modelzoo.platforms.fused import FusedKernels
+from modelzoo.platforms.triton import why_unusable
 
 
 class CudaPlatform(Platform):
@@ -16,6 +18,13 @@ class CudaPlatform(Platform):
 
     def is_available(self) -> bool:
         return not torch.version.hip and torch.cuda.is_available()
+
+    def fused_kernels(self) -> FusedKernels | None:
+        if why_unusable() is not None:
+            return None
+        from modelzoo.platforms.triton import fused
+
+        return fused
 
     def is_recording(self) -> bool:
         return torch.cuda.is_current_stream_capturing()

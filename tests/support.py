@@ -9,9 +9,10 @@ import transformers
 from torch.utils._pytree import tree_leaves
 
 import modelzoo
-from modelzoo.layers import PagedKVCache, RaggedBatch
+from modelzoo.layers import Attention, PagedKVCache, RaggedBatch
 from modelzoo.platforms import use_platform
-from modelzoo.platforms.builtin import CpuPlatform
+from modelzoo.platforms.builtin import CpuPlatform, CudaPlatform
+from modelzoo.runtime.runner import empty_cache_for
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
@@ -60,6 +61,7 @@ ROPE_SCHEMES = {
 class InterpreterPlatform(CpuPlatform):
     name = "interpreter"
     methods = ("forward_cuda",)
+    fused_kernels = CudaPlatform.fused_kernels
 
 
 def randn(*shape, dtype=torch.float32):
@@ -157,6 +159,28 @@ def paged_batch(layer, spans, dtype, block_size=16, pad_to=None):
         for (cached, _), slots in zip(spans, batch.context_slots(0), strict=True):
             stored[slots[:cached]] = randn(cached, *stored.shape[1:], dtype=dtype)
     return batch
+
+
+def decode_batch(model, cached_lengths, pad_to=None, block_size=16):
+    """One new token for each of these sequences. Their cached keys and values are random, and other slots NaN."""
+    counts = [cached // block_size + 1 for cached in cached_lengths]
+    cache = empty_cache_for(model, block_size, sum(counts) + 1)
+    tables = [table.tolist() for table in torch.randperm(cache.num_blocks)[1:].split(counts)]
+    rows = pad_to or len(counts)
+    batch = RaggedBatch(cache, rows, rows, max(cached_lengths) + 1)
+    for cached, table in zip(cached_lengths, tables, strict=True):
+        token = int(torch.randint(model.config.vocab_size, ()))
+        batch.insert_sequence([token], [table] * len(cache.windows), cached_length=cached)
+    batch.finalize(pad_to)
+    written = torch.cat([slots[:-1] for slots in batch.context_slots(0)])
+    for stored in cache_tensors(model, batch):
+        stored.fill_(torch.nan)[written] = torch.randn(stored[written].shape, device=cache.device).to(cache.dtype)
+    return batch
+
+
+def cache_tensors(model, batch):
+    caches = [batch.cache[layer] for layer in model.modules() if isinstance(layer, Attention)]
+    return [stored for cache in caches for stored in (cache.keys, cache.values)]
 
 
 def packed_qkv(layer, *tokens, dtype=torch.float32):

@@ -40,9 +40,12 @@ class SelfAttention(Swappable):
         self.attn = Attention(*heads, **options)
         self.o_proj = Linear(config.num_attention_heads * config.head_dim, config.hidden_size, bias=config.o_proj_bias)
 
+    def split_heads(self, packed: Tensor) -> list[Tensor]:
+        """The queries, keys and values in `qkv_proj`'s output, each `[..., heads, head_dim]`."""
+        return [part.unflatten(-1, (-1, self.head_dim)) for part in self.packings["qkv_proj"].split(packed)]
+
     def forward(self, hidden: Tensor, rotation: Rotation | None, batch: Batch = None) -> Tensor:
-        projections = self.packings["qkv_proj"].split(self.qkv_proj(hidden))
-        q, k, v = (projection.unflatten(-1, (-1, self.head_dim)) for projection in projections)
+        q, k, v = self.split_heads(self.qkv_proj(hidden))
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         if rotation is not None:

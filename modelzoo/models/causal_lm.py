@@ -137,7 +137,8 @@ class CausalLM(nn.Module):
         if targets is not None:
             output.loss = self._loss(hidden, targets.to(hidden.device), num_items_in_batch)
         elif batch is None or not batch.all_logits:
-            output.logits = self.logits_processor(hidden, self.lm_head, batch)
+            plan = batch.plans.get(self.logits_processor) if batch is not None and batch.plans else None
+            output.logits = (plan or self.logits_processor)(hidden, self.lm_head, batch)
         if routed:
             if len(router_logits) < len(routed):
                 raise ValueError("output_router_logits needs every MoE layer to call its router_logits method.")

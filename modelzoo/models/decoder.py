@@ -54,11 +54,13 @@ class Decoder(nn.Module):
         rotations = self.rotations(positions, None if batch is None else batch.rope_lengths)
 
         recomputes = self.gradient_checkpointing and batch is None and torch.is_grad_enabled()
+        plans = {} if batch is None else batch.plans
         block_inputs = []
         for block, rotation in zip(self.layers, rotations, strict=True):
             if output_hidden_states:
                 block_inputs.append(hidden)
-            hidden = recomputed(block, hidden, rotation, layout) if recomputes else block(hidden, rotation, layout)
+            run = plans.get(block, block) if plans else block
+            hidden = recomputed(run, hidden, rotation, layout) if recomputes else run(hidden, rotation, layout)
         hidden = self.norm(hidden)
         return hidden, (*block_inputs, hidden) if output_hidden_states else None
 

@@ -13,7 +13,7 @@ from modelzoo.models import from_pretrained
 from modelzoo.models.saving import Origin
 from modelzoo.platforms import platform_for
 from modelzoo.runtime import protocol
-from modelzoo.runtime.generating import GenerationLoop, GenerationRequest, rng_for
+from modelzoo.runtime.generating import GenerationLoop, GenerationRequest, seed_for
 from modelzoo.runtime.options import Options, Sampling, integer, number, report_unapplied, resolve
 from modelzoo.runtime.prompts import Conversation, Prompt, PromptEncoder, is_conversation
 from modelzoo.runtime.results import Generation, Score, TextChunk
@@ -185,7 +185,7 @@ class Engine:
                 length=len(prompt),
                 prompt_length=len(prompt),
                 max_length=max_length,
-                rng=rng_for(seed, prompt, sample) if sampling.temperature else None,
+                seed=seed_for(seed, prompt, sample) if sampling.rules.temperature else 0,
                 text=None if detokenizer is None else GrowingText(detokenizer, sampling.stop, continues=continues),
             )
             for prompt, max_length, seed in zip(prompts, max_lengths, sampling.seeds, strict=True)

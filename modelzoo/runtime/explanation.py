@@ -11,11 +11,13 @@ from torch import nn
 
 from modelzoo.layers import MultiPlatformOp, RaggedBatch
 from modelzoo.layers.op import NATIVE
-from modelzoo.models import CausalLM
+from modelzoo.models import CausalLM, Decoder
 from modelzoo.platforms import platform_for, resolve_device, strict
 from modelzoo.platforms.selection import switches
+from modelzoo.runtime.fusion import obstacle_to_fusion, plans_for
 from modelzoo.runtime.graphs import obstacle_to_graphs
 from modelzoo.runtime.runner import empty_cache_for
+from modelzoo.runtime.workspace import evaluating
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Explanation:
     #: Why the engine would not decode with graphs; None if it would, or if this is not a language model.
     graph_obstacle: str | None
     is_language_model: bool
+    #: For each block, and the head: why the engine would not decode it fused, or None if it would.
+    fusion_obstacles: dict[str, str | None]
 
     @property
     def fallbacks(self) -> list[LayerChoice]:
@@ -48,9 +52,7 @@ class Explanation:
         names: dict[tuple[str, ...], list[str]] = {}
         for choice in self.layers:
             note = f"fallback: {choice.reason}" if choice.is_fallback else choice.reason
-            names.setdefault((re.sub(r"\.\d+\b", ".*", choice.name), choice.layer, choice.method, note), []).append(
-                choice.name
-            )
+            names.setdefault((_pattern(choice.name), choice.layer, choice.method, note), []).append(choice.name)
         rows = [("Module", "Class", "Runs", "Why")]
         for (pattern, layer, method, note), members in names.items():
             rows.append((members[0] if len(members) == 1 else f"{pattern} ({len(members)})", layer, method, note))
@@ -62,7 +64,17 @@ class Explanation:
             lines.append(
                 "Decode graphs: " + ("on" if self.graph_obstacle is None else f"off, because {self.graph_obstacle}")
             )
-        return "\n".join(lines)
+        return "\n".join([*lines, *self._fusion_lines()])
+
+    def _fusion_lines(self) -> list[str]:
+        groups: dict[tuple[str, str | None], list[tuple[str, str | None]]] = {}
+        for name, reason in self.fusion_obstacles.items():
+            groups.setdefault((_pattern(name), reason and _pattern(reason)), []).append((name, reason))
+        lines = []
+        for (pattern, general), members in groups.items():
+            label, reason = members[0] if len(members) == 1 else (f"{pattern} ({len(members)})", general)
+            lines.append(f"Decode of {label}: " + ("fused" if reason is None else f"not fused, because {reason}"))
+        return lines
 
 
 def explain(model: nn.Module, *args: Any, **kwargs: Any) -> Explanation:
@@ -104,7 +116,24 @@ def explain(model: nn.Module, *args: Any, **kwargs: Any) -> Explanation:
             reason = fallback or _why_no_kernel(layer, method, device)
             choices.append(LayerChoice(name, type(layer).__name__, method, reason, fallback is not None))
     obstacle = obstacle_to_graphs(model) if language_model is not None else None
-    return Explanation(platform_for(device).name, device, choices, obstacle, language_model is not None)
+    fusion = _fusion_obstacles(model, device)
+    return Explanation(platform_for(device).name, device, choices, obstacle, language_model is not None, fusion)
+
+
+def _fusion_obstacles(model: nn.Module, device: torch.device) -> dict[str, str | None]:
+    platform = platform_for(device)
+    kernels = platform.fused_kernels()
+    if kernels is None:
+        reason = f"the {platform.name} platform has no fused kernels"
+        return {"every block": reason} if any(isinstance(module, Decoder) for module in model.modules()) else {}
+    with evaluating(model.modules()):
+        return {
+            plan.label: obstacle_to_fusion(device) or plan.obstacle() for plan in plans_for(model, kernels).values()
+        }
+
+
+def _pattern(text: str) -> str:
+    return re.sub(r"\.\d+\b", ".*", text)
 
 
 @torch.no_grad()

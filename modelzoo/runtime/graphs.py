@@ -1,4 +1,4 @@
-"""Decode steps as replayed graphs, one for each bucket of batch sizes."""
+"""Decode steps as replayed graphs, one for each bucket of batch sizes and set of sampling rules."""
 
 import logging
 from collections.abc import Callable, Hashable
@@ -11,8 +11,13 @@ from modelzoo.platforms import platform_for
 from modelzoo.platforms.base import GraphRecorder
 from modelzoo.platforms.selection import switches
 from modelzoo.runtime import inspection
+from modelzoo.runtime.options import Rules
 
 logger = logging.getLogger(__name__)
+
+#: A graph holds its sampling rules, and a sweep over temperatures should not pile graphs up.
+_MAX_RULES = 4
+_Key = tuple[int, Rules]
 
 
 class DecodeGraphs:
@@ -28,8 +33,8 @@ class DecodeGraphs:
         self.drop()
 
     def drop(self) -> None:
-        self._replays: dict[int, Callable[[], Tensor]] = {}
-        self._warm: set[int] = set()
+        self._replays: dict[_Key, Callable[[], Tensor]] = {}
+        self._warm: set[_Key] = set()
         self._recorder: GraphRecorder | None = None
         self._recorded_state: Hashable = None
         self._weights: list[Tensor] = []
@@ -48,35 +53,38 @@ class DecodeGraphs:
         if self._user_modules or self._recorded_state != self._state():
             self.drop()
 
-    def run(self, step: Callable[[], Tensor], batch: RaggedBatch, cache_version: int) -> Tensor:
-        """The result of `step`, valid until the next one."""
+    def find(self, size: int, rules: Rules, cache_version: int) -> Callable[[], Tensor] | None:
+        """What replays such a step, if it has a graph. Its result is valid until the next step."""
         if not self._checked:
             self._drop_if_stale()
         if self._cache_version != cache_version:
             self.drop()
             self._cache_version = cache_version
-        size = batch.token_ids.shape[0]
-        if size not in self._replays:
-            if size not in self._warm:
-                return self._warm_up(step, size)
-            if not self._record(step, batch, size):
-                return step()
-        return self._replays[size]()
+        return self._replays.get((size, rules))
+
+    def run_new(self, size: int, rules: Rules, step: Callable[[], Tensor], batch: RaggedBatch) -> Tensor:
+        """The result of a step for which `find` has found nothing."""
+        key = (size, rules)
+        if key in self._warm:
+            return self._replays[key]() if self._record(step, batch, key) else step()
+        if len({rules, *(known for _, known in self._warm)}) > _MAX_RULES:
+            self.drop()
+        return self._warm_up(step, key)
 
     def _state(self) -> Hashable:
         platform = platform_for(next(self._model.parameters()).device)
         return platform, switches.strict, torch.backends.cuda.matmul.fp32_precision, inspection.fingerprint(self._model)
 
-    def _warm_up(self, step: Callable[[], Tensor], size: int) -> Tensor:
+    def _warm_up(self, step: Callable[[], Tensor], key: _Key) -> Tensor:
         before = inspection.python_state(self._user_modules)
         output = step()
         if inspection.python_state(self._user_modules) != before:
             self._switch_off("a module changes Python state as it runs")
         else:
-            self._warm.add(size)
+            self._warm.add(key)
         return output
 
-    def _record(self, step: Callable[[], Tensor], batch: RaggedBatch, size: int) -> bool:
+    def _record(self, step: Callable[[], Tensor], batch: RaggedBatch, key: _Key) -> bool:
         if self._recorder is None:
             recorder = platform_for(batch.cache.device).graph_recorder
             assert recorder is not None
@@ -86,12 +94,12 @@ class DecodeGraphs:
             self._weights = [tensor.detach() for tensor in (*self._model.parameters(), *self._model.buffers())]
         batch.capturing = True
         try:
-            self._replays[size] = self._recorder.record(step, refuse_waits=bool(self._user_modules))
+            self._replays[key] = self._recorder.record(step, refuse_waits=bool(self._user_modules))
         except RuntimeError as error:
             self._switch_off(f"the step could not be recorded: {str(error).splitlines()[0]}")
         finally:
             batch.capturing = False
-        return size in self._replays
+        return key in self._replays
 
     def _switch_off(self, reason: str) -> None:
         logger.info("Decoding without graphs, because %s.", reason)

@@ -1,10 +1,11 @@
-"""Looking a model over, once per call, for what a replayed graph would skip or freeze."""
+"""Looking a model over, once per call, for what a replayed graph or a fused plan would skip or freeze."""
 
 import contextlib
 import pickle
 import random
 from collections import deque
 from collections.abc import Hashable
+from functools import cache
 from itertools import islice
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -20,9 +21,32 @@ _ITEMS_COMPARED = 64
 _SCALARS = (bool, int, float, str, type(None))
 
 
+class PatchedClasses:
+    """`cls in patched`: whether a class or one of its bases is not as the library wrote it. Each is looked at once."""
+
+    def __init__(self) -> None:
+        self._is_trusted = cache(_is_trusted_class)
+
+    def __contains__(self, cls: type) -> bool:
+        return not all(map(self._is_trusted, cls.__mro__))
+
+
+def has_global_hook() -> bool:
+    return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
+
+
+def interception(module: nn.Module, patched: PatchedClasses) -> str | None:
+    """What may make a call of `module` differ from its class as the library wrote it."""
+    if module._forward_hooks or module._forward_pre_hooks:
+        return "has a hook"
+    if type(module) in patched:
+        return "is of a patched class"
+    return next((f"has a patched {name}" for name, value in vars(module).items() if callable(value)), None)
+
+
 def obstacle_to_graphs(model: nn.Module) -> str | None:
     """Why the model's Python must run at every step, if it must."""
-    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+    if has_global_hook():
         return "a global forward hook is registered"
     if torch.is_autocast_enabled(next(model.parameters()).device.type):
         return "autocast is on"
@@ -39,10 +63,8 @@ def obstacle_to_graphs(model: nn.Module) -> str | None:
 
 def modules_with_user_code(model: nn.Module) -> list[nn.Module]:
     """The modules that run code from outside the library: subclasses, and patched instances or classes."""
-    modules = list(model.modules())
-    classes = set(map(type, modules))
-    trusted = set(filter(_is_trusted_class, {base for cls in classes for base in cls.__mro__}))
-    known = {cls for cls in classes if trusted.issuperset(cls.__mro__)}
+    modules, patched = list(model.modules()), PatchedClasses()
+    known = {cls for cls in set(map(type, modules)) if cls not in patched}
     return [module for module in modules if type(module) not in known or any(map(_is_foreign, _settings(module)))]
 
 
@@ -103,7 +125,17 @@ def _summary(value: Any, depth: int) -> Hashable:
 def _is_trusted_class(cls: type) -> bool:
     if cls is nn.Module:  # Libraries add helpers to it, transformers among them. Only the way into `forward` matters.
         return not any(map(_is_foreign, (cls.__call__, cls._call_impl)))
+    if cls.__module__.startswith("modelzoo.") and any(_is_borrowed(cls, *member) for member in vars(cls).items()):
+        return False
     return cls is object or (cls.__module__.startswith(_TRUSTED) and not any(map(_is_foreign, vars(cls).values())))
+
+
+def _is_borrowed(cls: type, name: str, member: Any) -> bool:
+    """Whether a method was written for another place, as in `Gemma2Block.forward = DecoderBlock.forward`."""
+    member = getattr(member, "__func__", member)
+    if name.startswith("__annotate") or isinstance(member, type) or not callable(member):
+        return False
+    return getattr(member, "__qualname__", None) != f"{cls.__qualname__}.{name}"
 
 
 def _is_foreign(value: Any) -> bool:

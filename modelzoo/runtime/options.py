@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 logger = logging.getLogger(__name__)
 
@@ -49,15 +49,21 @@ class Options(TypedDict, total=False):
     seed: int | Sequence[int | None] | None
 
 
-@dataclass(frozen=True)
-class Sampling:
-    max_new_tokens: list[int]
-    seeds: list[int | None]
+class Rules(NamedTuple):
+    """How a token is chosen from a row of logits."""
+
     temperature: float
     top_k: int
     top_p: float
     min_p: float
     repetition_penalty: float
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: list[int]
+    seeds: list[int | None]
+    rules: Rules
     stop: tuple[str, ...]
     stop_token_ids: frozenset[int]
 
@@ -79,11 +85,13 @@ def resolve(options: Options, defaults: Mapping[str, Any], num_prompts: int) -> 
     return Sampling(
         max_new_tokens=[integer("max_new_tokens", limit, 0) for limit in limits],
         seeds=[None if seed is None else integer("seed", seed, 0) for seed in seeds],
-        temperature=number("temperature", values.get("temperature", 1.0), 0) if samples else 0.0,
-        top_k=integer("top_k", values.get("top_k", 0), 0),
-        top_p=number("top_p", values.get("top_p", 1.0), 0, 1),
-        min_p=number("min_p", values.get("min_p", 0.0), 0, 1),
-        repetition_penalty=number("repetition_penalty", values.get("repetition_penalty", 1.0), 1e-6),
+        rules=Rules(
+            temperature=number("temperature", values.get("temperature", 1.0), 0) if samples else 0.0,
+            top_k=integer("top_k", values.get("top_k", 0), 0),
+            top_p=number("top_p", values.get("top_p", 1.0), 0, 1),
+            min_p=number("min_p", values.get("min_p", 0.0), 0, 1),
+            repetition_penalty=number("repetition_penalty", values.get("repetition_penalty", 1.0), 1e-6),
+        ),
         stop=stop,
         stop_token_ids=frozenset(
             integer("stop_token_ids", token, 0) for token in _listed(given.get("stop_token_ids", ()))

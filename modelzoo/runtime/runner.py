@@ -1,6 +1,7 @@
 """Running the model on a scheduled step."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,9 +11,13 @@ from modelzoo.layers import Attention, PagedKVCache, RaggedBatch
 from modelzoo.layers.logits import TokenLogprobs
 from modelzoo.platforms import platform_for
 from modelzoo.runtime import protocol
+from modelzoo.runtime.advance import Advance, read_report, report_of
 from modelzoo.runtime.block_pool import BlockPool
+from modelzoo.runtime.fusion import plans_for
 from modelzoo.runtime.graphs import DecodeGraphs, bucket
-from modelzoo.runtime.scheduler import Chunk
+from modelzoo.runtime.options import Rules
+from modelzoo.runtime.sampler import Sampler
+from modelzoo.runtime.scheduler import Chunk, Request
 
 #: Block tables are this long at least, so that ordinary calls share one batch and its graphs.
 _MIN_TABLE_TOKENS = 4096
@@ -34,72 +39,135 @@ def cache_layout(model: nn.Module) -> Hashable:
     return weight.device, weight.dtype, *((m, m.num_kv_heads, m.head_dim, m.sliding_window) for m in layers)
 
 
+@dataclass(eq=False)
+class Step:
+    """A queued step that chooses a token for each of `requests`, in the order of its rows."""
+
+    requests: list[Any]
+    #: On the device, and only until the next step.
+    report: Tensor
+    host_report: Tensor
+    copied: torch.Event | None
+    #: Whether it leaves the batch on the device set for each of its rows' next token.
+    advances: bool
+
+    def results(self) -> Iterator[tuple[Any, int, float]]:
+        """Wait for the step, and give each request with its token and that token's log-probability."""
+        if self.copied is not None:
+            self.copied.synchronize()
+        return zip(self.requests, *read_report(self.host_report), strict=False)
+
+
 class Runner:
-    """Owns the batch and the graphs that read it."""
+    """Owns the batch, and the sampler, plans and graphs that read it."""
 
     def __init__(self, model: nn.Module, pool: BlockPool, max_batch_tokens: int, max_batch_sequences: int) -> None:
         self.model = model
         self.pool = pool
         self.graphs = DecodeGraphs(model)
+        self._advance = Advance()
+        self._plans: dict[nn.Module, Any] | None
         self._limits = (max_batch_tokens, min(max_batch_sequences, max_batch_tokens))
-        self.batch = RaggedBatch(pool.cache, *self._limits, _MIN_TABLE_TOKENS)
+        self.reset(_MIN_TABLE_TOKENS)
 
     def start_call(self, max_length: int) -> None:
         if max_length > self.batch.max_length:
             self.reset(1 << (max_length - 1).bit_length())
         self.graphs.start_call()
+        self._plans = None
 
     def reset(self, max_length: int | None = None) -> None:
         """Start again with a new batch over the pool's cache, and no graphs."""
         self.graphs.drop()
-        self.batch = RaggedBatch(self.pool.cache, *self._limits, max_length or self.batch.max_length)
+        self.batch: RaggedBatch = RaggedBatch(self.pool.cache, *self._limits, max_length or self.batch.max_length)
+        self._sampler = Sampler(self.pool.cache.device, self.batch.max_sequences)
+        self._plans = None
+        self._last_step: Step | None = None
 
-    @property
-    def runs_ahead(self) -> bool:
-        """Whether a step may start before the last one's tokens are known. A hook would notice the spare step."""
-        return self.graphs.obstacle is None
+    def can_follow(self, step: Step) -> bool:
+        """Whether the next step may start before the host knows this one's tokens. A hook would notice a spare step."""
+        return step is self._last_step and self.graphs.obstacle is None
 
-    def upload(self, values: Sequence[float], dtype: torch.dtype = torch.int64) -> Tensor:
+    def upload(self, values: Sequence[int]) -> Tensor:
         device = self.pool.cache.device
-        return platform_for(device).upload(values, dtype, device)
+        return platform_for(device).upload(values, torch.int64, device)
 
-    def next_token_logits(self, chunks: Sequence[Chunk], newest: Tensor | None, newest_rows: Sequence[int]) -> Tensor:
-        """A row of logits per chunk. Tokens that the host does not know yet are `newest[newest_rows]`, in order."""
-        graphed = self.graphs.obstacle is None and all(chunk.stop - chunk.start == 1 for chunk in chunks)
-        unknown = self._fill(chunks, min(bucket(len(chunks)), self.batch.max_sequences) if graphed else None)
-        if unknown:
-            assert newest is not None
-            if unknown == newest_rows == list(range(len(unknown))):
-                self.batch.token_ids[: len(unknown)] = newest[: len(unknown)]
-            else:
-                self.batch.token_ids[self.upload(unknown)] = newest[self.upload(newest_rows)].int()
-        if graphed:
-            return self.graphs.run(self._next_token_logits, self.batch, self.pool.version)
-        return self._next_token_logits()
+    def choose_tokens(self, chunks: Sequence[Chunk], rules: Rules) -> Step:
+        """Queue a step. Tokens that the host does not know yet are those that the last step chose."""
+        last, self._last_step = self._last_step, None
+        requests = [chunk.request for chunk in chunks if chunk.is_last]
+        self._sampler.assign(requests, rules)
+        if self.graphs.obstacle is None and all(chunk.stop - chunk.start == 1 for chunk in chunks):
+            report = self._graphed(chunks, rules, last)
+            advances = len(requests) == len(chunks)
+        else:
+            self._feed(chunks, None, last)
+            report, advances = report_of(*self._choose(len(requests), rules)), False
+        platform = platform_for(report.device)
+        host_report = report.to("cpu", non_blocking=platform.asynchronous)
+        self._last_step = Step(requests, report, host_report, platform.record_event(report.device), advances)
+        return self._last_step
 
     def token_logprobs(self, chunks: Sequence[Chunk], rows: Sequence[int], targets: Sequence[int]) -> TokenLogprobs:
         """What these rows of the step give to `targets`."""
+        self._last_step = None
         self._fill(chunks, None, all_logits=True)
         return protocol.token_logprobs(self._forward(), self.batch, self.upload(rows), self.upload(targets))
 
-    def _fill(self, chunks: Sequence[Chunk], pad_to: int | None, *, all_logits: bool = False) -> list[int]:
-        """Returns the rows that hold a placeholder for a token still on the device."""
+    def _graphed(self, chunks: Sequence[Chunk], rules: Rules, last: Step | None) -> Tensor:
+        size = min(bucket(len(chunks)), self.batch.max_sequences)
+        replay = self.graphs.find(size, rules, self.pool.version)
+        if replay is None or last is None or not self._is_set_for(chunks, last):
+            self._feed(chunks, size, last)
+        if replay is not None:
+            return replay()
+
+        def step() -> Tensor:
+            tokens, logprobs = self._choose(size, rules)
+            return self._advance(logprobs, tokens, self.batch)
+
+        return self.graphs.run_new(size, rules, step, self.batch)
+
+    def _is_set_for(self, chunks: Sequence[Chunk], last: Step) -> bool:
+        """Whether the device needs no word from the host: the same requests go on, and none into a new block."""
+        block_size = self.pool.cache.block_size
+        same = last.advances and [chunk.request for chunk in chunks] == last.requests
+        return same and all(chunk.start % block_size for chunk in chunks)
+
+    def _feed(self, chunks: Sequence[Chunk], pad_to: int | None, last: Step | None) -> None:
+        unknown = self._fill(chunks, pad_to)
+        if unknown:
+            assert last is not None
+            row_of = {request: row for row, request in enumerate(last.requests)}
+            rows, sources, newest = list(unknown.values()), [row_of[request] for request in unknown], last.report[0]
+            if rows == sources == list(range(len(rows))):
+                self.batch.token_ids[: len(rows)] = newest[: len(rows)]
+            else:
+                self.batch.token_ids[self.upload(rows)] = newest[self.upload(sources)]
+
+    def _fill(self, chunks: Sequence[Chunk], pad_to: int | None, *, all_logits: bool = False) -> dict[Request, int]:
+        """Returns the rows that hold a placeholder for a request's token that is still on the device."""
         batch, groups = self.batch, len(self.pool.cache.windows)
         batch.clear(all_logits=all_logits)
-        unknown, rows = [], 0
+        unknown, rows = {}, 0
         for request, start, stop, _ in chunks:
             tokens = request.tokens[start:stop]
             rows += stop - start
             if len(tokens) < stop - start:
                 tokens.append(0)
-                unknown.append(rows - 1)
+                unknown[request] = rows - 1
             blocks = [request.blocks] * groups
             batch.insert_sequence(tokens, blocks, cached_length=start, prompt_length=request.prompt_length)
         batch.finalize(pad_to)
         return unknown
 
-    def _next_token_logits(self) -> Tensor:
-        return protocol.next_token_logits(self._forward(), self.batch)
+    def _choose(self, rows: int, rules: Rules) -> tuple[Tensor, Tensor]:
+        batch, kernels = self.batch, platform_for(self.pool.cache.device).fused_kernels()
+        if batch.is_decode and kernels is not None and len(batch.token_ids) <= kernels.MAX_ROWS:
+            batch.plans = self._plans = plans_for(self.model, kernels) if self._plans is None else self._plans
+        logits = protocol.next_token_logits(self._forward(), batch)[:rows]
+        positions = batch.last_tokens(batch.positions) if rules.temperature else batch.positions
+        return self._sampler.choose(logits, positions[:rows], rules)
 
     def _forward(self) -> Any:
         self.pool.cache.start_pass()

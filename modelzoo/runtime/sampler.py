@@ -1,12 +1,93 @@
-"""Choosing tokens from logits, on the device and without waiting for it."""
+"""Choosing tokens from logits, on the device and without waiting for it, so that a graph can do it."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from modelzoo.runtime.options import Sampling
+from modelzoo.layers.logits import Logprobs
+from modelzoo.layers.op import TritonOp
+from modelzoo.platforms import platform_for
+from modelzoo.runtime.options import Rules
+from modelzoo.runtime.scheduler import Request
 
 #: Probabilities are summed as integers, which is exact in any order. The likeliest token weighs this much.
 _UNIT = 2.0**40
+_LOWEST_TEMPERATURE = 1e-30
+
+
+class Sampler:
+    """Keeps what it needs of each row's request at fixed addresses on the device."""
+
+    def __init__(self, device: torch.device, max_rows: int) -> None:
+        self._logprobs, self._draw = Logprobs(), Draw()
+        self._seeds = torch.zeros(max_rows, dtype=torch.int64, device=device)
+        #: With a repetition penalty: which tokens each row's request holds.
+        self._seen: Tensor | None = None
+        self._requests: Sequence[Request] = ()
+
+    def assign(self, requests: Sequence[Request], rules: Rules) -> None:
+        """Give the next step's rows to `requests`. The host knows every token of those that were not in the last."""
+        if requests == self._requests:
+            return
+        previous, self._requests = self._requests, requests
+        if requests and rules.temperature:
+            self._seeds[: len(requests)] = self._upload([request.seed for request in requests])
+        if self._seen is not None and rules.repetition_penalty != 1:
+            self._mark_seen(self._seen, previous)
+
+    def choose(self, logits: Tensor, positions: Tensor, rules: Rules) -> tuple[Tensor, Tensor]:
+        """Each row's token and its log-probability. `positions` are those of the tokens that gave the logits."""
+        rows = len(logits)
+        if not rows or (rules.temperature == 0 and rules.repetition_penalty == 1):
+            logprobs, tokens = self._logprobs(logits)
+            return tokens, logprobs
+        seen = None if rules.repetition_penalty == 1 else self._seen_for(logits)[:rows]
+        adjusted = logits if seen is None else penalize(logits.float(), seen, rules.repetition_penalty)
+        if rules.temperature == 0:
+            _, tokens = self._logprobs(adjusted)
+        else:
+            tokens = self._draw(adjusted, self._seeds[:rows], positions, rules)
+        if seen is not None:
+            seen.scatter_(-1, tokens[:, None], True)
+        return tokens, self._logprobs(logits, tokens)[0]
+
+    def _seen_for(self, logits: Tensor) -> Tensor:
+        if self._seen is None or self._seen.shape[1] != logits.shape[1]:
+            self._seen = logits.new_zeros((len(self._seeds), logits.shape[1]), dtype=torch.bool)
+            self._mark_seen(self._seen, previous=())
+        return self._seen
+
+    def _mark_seen(self, seen: Tensor, previous: Sequence[Request]) -> None:
+        rows = {request: row for row, request in enumerate(previous)}
+        if rows and self._requests:
+            seen[: len(self._requests)] = seen[self._upload([rows.get(request, 0) for request in self._requests])]
+        for row, request in enumerate(self._requests):
+            if request not in rows:
+                seen[row].zero_().index_fill_(0, self._upload(request.tokens), True)
+
+    def _upload(self, values: Sequence[int]) -> Tensor:
+        return platform_for(self._seeds.device).upload(values, torch.int64, self._seeds.device)
+
+
+class Draw(TritonOp):
+    """A token per row, decided by that row's logits, seed and position alone.
+
+    Temperature, top-k, top-p and min-p apply in that order, as in transformers. Equal logits pass together.
+    """
+
+    def forward_native(self, logits: Tensor, seeds: Tensor, positions: Tensor, rules: Rules) -> Tensor:
+        return token_at(uniforms(seeds, positions), logits.float(), rules)
+
+    def decline_cuda(self, logits: Tensor, *args: Any, **kwargs: Any) -> str | None:
+        return super().decline_cuda(logits)
+
+    def forward_cuda(self, logits: Tensor, seeds: Tensor, positions: Tensor, rules: Rules) -> Tensor:
+        from modelzoo.platforms.triton.sampling import draw
+
+        temperature = max(rules.temperature, _LOWEST_TEMPERATURE)
+        return draw(logits, seeds, positions, temperature, _top_k(logits, rules), rules.top_p, rules.min_p, _UNIT)
 
 
 def penalize(logits: Tensor, seen: Tensor, penalty: float) -> Tensor:
@@ -14,30 +95,41 @@ def penalize(logits: Tensor, seen: Tensor, penalty: float) -> Tensor:
     return torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
 
 
-def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> Tensor:
-    """A token per row, decided by that row's logits and its own number in [0, 1) alone.
+def uniforms(seeds: Tensor, positions: Tensor) -> Tensor:
+    """Numbers in [0, 1) from SplitMix64, whose value at any position needs none of the earlier ones."""
 
-    Temperature, top-k, top-p and min-p apply in that order, as in transformers.
-    """
+    def shifted(state: Tensor, bits: int) -> Tensor:
+        return (state >> bits) & ((1 << (64 - bits)) - 1)  # PyTorch's integers are signed.
+
+    state = seeds + positions.long() * (0x9E3779B97F4A7C15 - 2**64)
+    state = (state ^ shifted(state, 30)) * (0xBF58476D1CE4E5B9 - 2**64)
+    state = (state ^ shifted(state, 27)) * (0x94D049BB133111EB - 2**64)
+    return shifted(state ^ shifted(state, 31), 11).double() * 2.0**-53
+
+
+def token_at(quantiles: Tensor, logits: Tensor, rules: Rules) -> Tensor:
+    """The token at each row's quantile of its filtered distribution."""
     # Subtracting the peak first keeps a tiny temperature from overflowing.
-    weights = ((logits - logits.amax(-1, keepdim=True)) / max(sampling.temperature, 1e-30)).exp_()
-    cumulative = (weights * _UNIT).long().mul_(kept(weights, sampling)).cumsum_(-1)
-    targets = (uniforms[:, None] * cumulative[:, -1:]).long()
+    weights = ((logits - logits.amax(-1, keepdim=True)) / max(rules.temperature, _LOWEST_TEMPERATURE)).exp_()
+    cumulative = (weights * _UNIT).long().mul_(_kept(logits, weights, rules)).cumsum_(-1)
+    totals = cumulative[:, -1:]
+    targets = (quantiles[:, None] * totals).long().clamp_(max=totals - 1)
     return torch.searchsorted(cumulative, targets, right=True)[:, 0].clamp_(max=logits.shape[-1] - 1)
 
 
-def kept(weights: Tensor, sampling: Sampling) -> Tensor:
-    """Which tokens pass the filters, given probabilities relative to the likeliest. Equal ones pass together."""
-    keep = weights >= sampling.min_p
-    top_k = sampling.top_k if 0 < sampling.top_k < weights.shape[-1] else None
-    if top_k is None and sampling.top_p == 1:
+def _kept(logits: Tensor, weights: Tensor, rules: Rules) -> Tensor:
+    """Which tokens pass the filters, given their probabilities relative to the likeliest."""
+    keep, top_k = weights >= rules.min_p, _top_k(logits, rules)
+    if top_k is None and rules.top_p == 1:
         return keep
-    ranked = weights.sort(descending=True).values if top_k is None else weights.topk(top_k).values
-    if top_k is not None:
-        keep &= weights >= ranked[:, -1:]
-    if sampling.top_p < 1:
-        mass = ranked.cumsum(-1)
-        total = mass[:, -1:] if top_k is None else weights.where(weights >= ranked[:, -1:], 0).sum(-1, keepdim=True)
-        last = (mass < sampling.top_p * total).sum(-1, keepdim=True).clamp_(max=ranked.shape[-1] - 1)
-        keep &= weights >= ranked.gather(-1, last)
-    return keep
+    ranked, order = logits.sort(descending=True) if top_k is None else logits.topk(top_k)
+    passes = logits >= ranked[:, -1:]
+    if rules.top_p < 1:
+        goal = rules.top_p * weights.where(passes, 0).sum(-1, keepdim=True)
+        last = (weights.gather(-1, order).cumsum(-1) < goal).sum(-1, keepdim=True).clamp_(max=ranked.shape[-1] - 1)
+        passes = logits >= ranked.gather(-1, last)
+    return keep & passes
+
+
+def _top_k(logits: Tensor, rules: Rules) -> int | None:
+    return rules.top_k if 0 < rules.top_k < logits.shape[-1] else None

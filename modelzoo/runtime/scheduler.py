@@ -25,6 +25,8 @@ class Request:
     computed: int = 0
     #: An array, which a step copies to its block table far faster than a list.
     blocks: "array[int]" = field(default_factory=lambda: array("i"))
+    #: With a token's position, it decides the random number that draws the next.
+    seed: int = 0
     #: Set to end it before `max_length`.
     stopped: bool = False
 

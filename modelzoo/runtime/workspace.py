@@ -1,7 +1,7 @@
 """The cache, batch and graphs that an engine's calls share, and the turns that they take with them."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -50,16 +50,14 @@ class Workspace:
         with self._lock, torch.inference_mode(False), torch.no_grad():
             if not resumes:
                 self._modules = list(self._model.modules())
-            training = [module for module in self._modules if module.training]
             try:
                 self._running_thread = threading.get_ident()
-                _set_training(training, False)
-                if not resumes and cache_layout(self._model) != self._layout:
-                    self.clear()
-                self._reclaim_blocks()
-                yield
+                with evaluating(self._modules):
+                    if not resumes and cache_layout(self._model) != self._layout:
+                        self.clear()
+                    self._reclaim_blocks()
+                    yield
             finally:
-                _set_training(training, True)
                 self._running_thread = None
 
     @contextmanager
@@ -99,6 +97,14 @@ class Workspace:
         self._reclaim_blocks()  # A stream may have been closed during this call.
 
 
-def _set_training(modules: list[nn.Module], training: bool) -> None:
-    for module in modules:
-        vars(module)["training"] = training
+@contextmanager
+def evaluating(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Eval mode, after which each module gets its own mode back."""
+    training = [vars(module) for module in modules if module.training]
+    try:
+        for attributes in training:
+            attributes["training"] = False
+        yield
+    finally:
+        for attributes in training:
+            attributes["training"] = True

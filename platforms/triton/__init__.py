@@ -6,13 +6,18 @@ This module does not import Triton; its submodules do, and layers import those o
 from importlib.util import find_spec
 
 import torch
+from torch import Tensor
 
 _INSTALLED = find_spec("triton") is not None
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
+DTYPES: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16, torch.float32)
 MAX_HEAD_DIM = 256
 #: A row and its share of the weight's gradient must fit in registers.
 MAX_NORM_BACKWARD_WIDTH = 16384
+
+#: eps; the variance's width; whether to centre; the weight's offset; whether to round before the weight; the dtypes of
+#: the output and the sum. A plain tuple, since building a named one is a measurable part of an eager call.
+NormSettings = tuple[float, int | None, bool, float, bool, torch.dtype | None, torch.dtype | None]
 
 
 def why_unusable(*inputs: object) -> str | None:
@@ -20,6 +25,6 @@ def why_unusable(*inputs: object) -> str | None:
     if not _INSTALLED:
         return "Triton is not installed"
     for tensor in inputs:
-        if isinstance(tensor, torch.Tensor) and tensor.dtype not in _DTYPES:
+        if isinstance(tensor, Tensor) and tensor.dtype not in DTYPES:
             return f"the Triton kernels do not take {tensor.dtype}"
     return None

@@ -1,125 +1,299 @@
-"""Split-KV attention for one query per sequence over the paged cache.
+"""Attention for one query per sequence over the paged cache, in one launch.
 
-The grids depend on the number of rows alone and lengths are read on the device, so a graph replays at any length.
+A long context is split between programs, and the last of them to finish merges their results. The grid depends on the
+number of rows alone and lengths are read on the device, so a graph replays at any length.
 """
+
+# Kernels grow tuples of tiles, which Triton lets nobody annotate.
+# mypy: disable-error-code="assignment, var-annotated"
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from modelzoo.platforms.fused import NewToken, Pages
+from modelzoo.platforms.triton.functions import tanh
 from modelzoo.platforms.triton.launch import (
     Target,
-    await_inputs,
     ceil_div,
     clamp,
+    is_last_to_arrive,
     launch,
     operator,
     power_of_two,
+    release_dependents,
     target_of,
     unit_stride,
+    wait_for_inputs,
 )
-from modelzoo.platforms.triton.online_softmax import NO_SCORE, attend_range, log2_mass, normalized
+from modelzoo.platforms.triton.online_softmax import (
+    LOG2_E,
+    NO_SCORE,
+    attend_range,
+    fold,
+    load_keys_and_values,
+    log2_mass,
+    log2_scores,
+    normalized,
+)
 
 #: The query heads of one KV head share a matrix tile, which has at least this many rows.
 _HEAD_TILE = 16
 _MAX_SPLITS = 32
 
 
+@triton.jit
+def _prepared(
+    heads: tl.tensor,
+    mask: tl.tensor,
+    features: tl.tensor,
+    norm_weight: tl.tensor,
+    eps: float,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    NORM_OFFSET: tl.constexpr,
+    PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+) -> tl.tensor:
+    """Load query or key heads, each normalised and then rotated."""
+    own = tl.load(heads + features, mask, other=0.0).to(tl.float32)
+    if norm_weight is not None:
+        scale = tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / HEAD_DIM + eps)
+        own *= scale * (tl.load(norm_weight + features, features < HEAD_DIM, other=0.0).to(tl.float32) + NORM_OFFSET)
+    if cos is not None:
+        if INTERLEAVED:
+            pairs, partners, leads = features // 2, features ^ 1, features % 2 == 0
+        else:
+            pairs, partners, leads = features % PAIRS, (features + PAIRS) % (2 * PAIRS), features < PAIRS
+        turns = features < 2 * PAIRS
+        other = tl.load(heads + partners, mask, other=0.0).to(tl.float32)
+        if norm_weight is not None:
+            other *= scale * (tl.load(norm_weight + partners).to(tl.float32) + NORM_OFFSET)
+        sines = tl.load(sin + pairs, turns, other=0.0)
+        own = own * tl.load(cos + pairs, turns, other=1.0) + other * tl.where(leads, -sines, sines)
+    return own.to(heads.dtype.element_ty)
+
+
+@triton.jit
+def _merge(
+    partials: tl.tensor,
+    log_masses: tl.tensor,
+    out: tl.tensor,
+    heads: tl.tensor,
+    live: tl.tensor,
+    used: tl.tensor,
+    splits: int,
+    HEAD_DIM: tl.constexpr,
+    DIM_TILE: tl.constexpr,
+    SPLIT_TILE: tl.constexpr,
+) -> None:
+    """Average the first `used` partial results of `heads` by their masses, in an order that never varies."""
+    features = tl.arange(0, DIM_TILE)
+    total = tl.zeros([heads.shape[0], DIM_TILE], tl.float32)
+    peak, mass = tl.full([heads.shape[0]], NO_SCORE, tl.float32), tl.zeros([heads.shape[0]], tl.float32)
+    for first in tl.range(0, used, SPLIT_TILE, num_stages=1):
+        parts = first + tl.arange(0, SPLIT_TILE)[None, :]
+        results, written = heads[:, None] * splits + parts, live[:, None] & (parts < used)
+        log_mass = tl.load(log_masses + results, written, other=float("-inf"), cache_modifier=".cg")
+        readable = written[:, :, None] & (features < HEAD_DIM)
+        partial = tl.load(partials + results[:, :, None] * HEAD_DIM + features, readable, 0.0, cache_modifier=".cg")
+        new_peak = tl.maximum(peak, tl.max(log_mass, 1))
+        weights, decay = tl.exp2(log_mass - new_peak[:, None]), tl.exp2(peak - new_peak)
+        total = total * decay[:, None] + tl.sum(partial * weights[:, :, None], 1)
+        peak, mass = new_peak, mass * decay + tl.sum(weights, 1)
+    tl.store(out + heads[:, None] * HEAD_DIM + features, normalized(total, mass), live[:, None] & (features < HEAD_DIM))
+
+
 @triton.jit(do_not_specialize=["table_stride", "splits"])
 def _decode_kernel(
     q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     out: tl.tensor,
+    partials: tl.tensor,
     log_masses: tl.tensor,
+    counters: tl.tensor,
     block_tables: tl.tensor,
     sequences: tl.tensor,
     positions: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    q_norm: tl.tensor,
+    k_norm: tl.tensor,
+    q_eps: float,
+    k_eps: float,
     table_stride: int,
     splits: int,
-    q_token_stride: int,
-    q_head_stride: int,
+    token_stride: int,
+    head_stride: int,
     scale: float,
     SOFT_CAP: tl.constexpr,
     WINDOW: tl.constexpr,
+    Q_OFFSET: tl.constexpr,
+    K_OFFSET: tl.constexpr,
+    PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     DIM_TILE: tl.constexpr,
     HEAD_TILE: tl.constexpr,
+    MERGED_HEADS: tl.constexpr,
+    SPLIT_TILE: tl.constexpr,
     KEY_TILE: tl.constexpr,
+    EARLY: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    await_inputs(PDL)
+    """With `k` and `v`, the row's own token is not cached yet, and nothing that is comes from a running kernel."""
+    release_dependents(PDL)
+    if k is None:
+        wait_for_inputs(PDL)
     kv_head = tl.program_id(0) % KV_HEADS
     row = (tl.program_id(0) // KV_HEADS).to(tl.int64)
     split = tl.program_id(1)
+    sequence, position = tl.load(sequences + row).to(tl.int64), tl.load(positions + row)
+    cached = tl.where(sequence < 0, 0, position + 1 if k is None else position)
+    first = 0 if WINDOW is None else tl.maximum(position + 1 - WINDOW, 0)
+    share = tl.maximum(tl.cdiv(cached - first, splits * KEY_TILE), 1) * KEY_TILE
+    used = tl.maximum(tl.cdiv(cached - first, share), 1)
+    if split >= used:
+        return
+    start = first + split * share
+    stop = tl.minimum(start + share, cached)
+    keys, values = keys + kv_head * HEAD_DIM, values + kv_head * HEAD_DIM
+    STRIDE: tl.constexpr = KV_HEADS * HEAD_DIM
+    table = block_tables + sequence * table_stride
+    features = tl.arange(0, DIM_TILE)[None, :]
+    early = ()
+    for step in tl.static_range(EARLY):
+        tile = start + step * KEY_TILE + tl.arange(0, KEY_TILE)
+        early += (
+            load_keys_and_values(
+                keys, values, STRIDE, STRIDE, table, tile, tile < stop, features, BLOCK_SIZE, HEAD_DIM
+            ),
+        )
+    if k is not None:
+        owns_token = (split == 0) & (sequence >= 0)
+        block = tl.load(table + position // BLOCK_SIZE, owns_token, other=0).to(tl.int64)
+        wait_for_inputs(PDL)
+
     members = tl.program_id(2) * HEAD_TILE + tl.arange(0, HEAD_TILE)
     heads = (kv_head * GROUP + members).to(tl.int64)
-    features = tl.arange(0, DIM_TILE)[None, :]
     mask = (members < GROUP)[:, None] & (features < HEAD_DIM)
-    query = tl.load(q + row * q_token_stride + heads[:, None] * q_head_stride + features, mask, other=0.0)
+    if cos is not None:
+        cos, sin = cos + row * PAIRS, sin + row * PAIRS
+    q += row * token_stride + heads[:, None] * head_stride
+    query = _prepared(q, mask, features, q_norm, q_eps, cos, sin, Q_OFFSET, PAIRS, INTERLEAVED, HEAD_DIM)
+    total = tl.zeros([HEAD_TILE, DIM_TILE], tl.float32)
+    peak, mass = tl.full([HEAD_TILE], NO_SCORE, tl.float32), tl.zeros([HEAD_TILE], tl.float32)
+    if k is not None:
+        source, fits = row * token_stride + kv_head * head_stride, features < tl.where(owns_token, HEAD_DIM, 0)
+        key = _prepared(k + source, fits, features, k_norm, k_eps, cos, sin, K_OFFSET, PAIRS, INTERLEAVED, HEAD_DIM)
+        value = tl.load(v + source + features, fits, other=0.0)
+        score = tl.sum(query.to(tl.float32) * key.to(tl.float32), 1) * scale
+        if SOFT_CAP is not None:
+            score = tanh(score / SOFT_CAP) * SOFT_CAP
+        total += value.to(tl.float32)
+        peak, mass = tl.where(owns_token, score * LOG2_E, peak), tl.where(owns_token, 1.0, mass)
+        if tl.program_id(2) == 0:
+            slot = (block * BLOCK_SIZE + position % BLOCK_SIZE) * STRIDE + features
+            tl.store(keys + slot, key, fits)
+            tl.store(values + slot, value, fits)
 
-    sequence, position = tl.load(sequences + row).to(tl.int64), tl.load(positions + row)
-    length = tl.where(sequence < 0, 0, position + 1)
-    first = 0 if WINDOW is None else tl.maximum(length - WINDOW, 0)
-    share = tl.cdiv(length - first, splits * KEY_TILE) * KEY_TILE
-    start = first + split * share
-    total, peak, mass = attend_range(
-        query, tl.zeros([HEAD_TILE, DIM_TILE], tl.float32), tl.full([HEAD_TILE], NO_SCORE, tl.float32),
-        tl.zeros([HEAD_TILE], tl.float32), keys + kv_head * HEAD_DIM, values + kv_head * HEAD_DIM,
-        KV_HEADS * HEAD_DIM, KV_HEADS * HEAD_DIM, block_tables + sequence * table_stride,
-        start, tl.minimum(start + share, length), tl.full([HEAD_TILE], position, tl.int32), None, None,
-        scale, SOFT_CAP, None, True, BLOCK_SIZE, HEAD_DIM, KEY_TILE,
-    )  # fmt: skip
+    for step in tl.static_range(EARLY):
+        written = start + step * KEY_TILE + tl.arange(0, KEY_TILE) < stop
+        scores = tl.where(written[None, :], log2_scores(query, early[step][0], scale, SOFT_CAP), float("-inf"))
+        total, peak, mass = fold(scores, early[step][1], total, peak, mass)
+    if start + EARLY * KEY_TILE < stop:
+        total, peak, mass = attend_range(
+            query, total, peak, mass, keys, values, STRIDE, STRIDE, table, start + EARLY * KEY_TILE, stop,
+            tl.full([HEAD_TILE], position, tl.int32), None, None, scale, SOFT_CAP, None, True, BLOCK_SIZE, HEAD_DIM,
+            KEY_TILE,
+        )  # fmt: skip
 
-    results = (row * KV_HEADS * GROUP + heads) * splits + split
-    tl.store(out + results[:, None] * HEAD_DIM + features, normalized(total, mass), mask)
-    if log_masses is not None:
+    heads += row * KV_HEADS * GROUP
+    if used == 1:
+        tl.store(out + heads[:, None] * HEAD_DIM + features, normalized(total, mass), mask)
+    elif partials is not None:
+        results = heads * splits + split
+        tl.store(partials + results[:, None] * HEAD_DIM + features, normalized(total, mass), mask)
         tl.store(log_masses + results, log2_mass(peak, mass), members < GROUP)
+        if is_last_to_arrive(counters + tl.program_id(0) * tl.num_programs(2) + tl.program_id(2), used):
+            merged = tl.program_id(2) * HEAD_TILE + tl.arange(0, MERGED_HEADS)
+            _merge(
+                partials, log_masses, out, (row * KV_HEADS + kv_head) * GROUP + merged, merged < GROUP, used, splits,
+                HEAD_DIM, DIM_TILE, SPLIT_TILE,
+            )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["splits"])
-def _merge_kernel(
-    partials: tl.tensor,
-    log_masses: tl.tensor,
-    out: tl.tensor,
-    splits: int,
-    HEAD_DIM: tl.constexpr,
-    DIM_TILE: tl.constexpr,
-    SPLIT_TILE: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    await_inputs(PDL)
-    head = tl.program_id(0).to(tl.int64)
-    parts = tl.arange(0, SPLIT_TILE)
-    features = tl.arange(0, DIM_TILE)
-    log_mass = tl.load(log_masses + head * splits + parts, parts < splits, other=float("-inf"))
-    mask = (parts < splits)[:, None] & (features < HEAD_DIM)[None, :]
-    partial = tl.load(partials + (head * splits + parts)[:, None] * HEAD_DIM + features[None, :], mask, other=0.0)
-    weights = tl.exp2(log_mass - tl.max(log_mass))
-    tl.store(
-        out + head * HEAD_DIM + features, tl.sum(partial * weights[:, None], 0) / tl.sum(weights), features < HEAD_DIM
-    )
-
-
-def _tiling(target: Target, dim_tile: int, dtype: torch.dtype) -> dict[str, int]:
-    """Key tiles small enough that several programs share a multiprocessor and hide each other's loads."""
+def _tiling(target: Target, programs: int, dim_tile: int, dtype: torch.dtype) -> dict[str, int]:
     key_tile = clamp(16384 // (dim_tile * dtype.itemsize), 16, 64)
     if dtype == torch.float32 or target.shared_memory < 128 * 1024:
-        return {"KEY_TILE": key_tile, "num_warps": 4, "num_stages": 2}
-    # A key's address is itself loaded, from the block table, so two tiles in flight take five stages.
-    return {"KEY_TILE": key_tile, "num_warps": 2 if dim_tile <= 128 else 4, "num_stages": 5}
+        return {"KEY_TILE": key_tile, "num_warps": 4, "num_stages": 2, "EARLY": 0}
+    if programs <= target.multiprocessors:
+        # Latency decides, so a program takes as many keys as its registers hold, and has them before its query exists.
+        return {
+            "KEY_TILE": min(16384 // dim_tile, 256),
+            "num_warps": 8 if dim_tile > 64 else 4,
+            "num_stages": 1,
+            "EARLY": 1,
+        }
+    # Small tiles let several programs share a multiprocessor and hide each other's loads. A key's address is itself
+    # loaded, from the block table, so two tiles in flight take five stages.
+    return {"KEY_TILE": key_tile, "num_warps": 2 if dim_tile <= 128 else 4, "num_stages": 5, "EARLY": 0}
 
 
 def _splits(target: Target, programs: int) -> int:
-    """Into how many parts to cut each sequence, so that a small batch still fills the device."""
-    return clamp(ceil_div(target.multiprocessors * 15 // 16, max(programs, 1)), 1, _MAX_SPLITS)
+    """Into how many parts to cut each sequence at most, so that a small batch still fills the device."""
+    return clamp(target.multiprocessors // max(programs, 1), 1, _MAX_SPLITS)
 
 
-@operator(writes=("out",))
+def attend_into(
+    out: Tensor,
+    rows: int,
+    q: Tensor,
+    new: NewToken | None,
+    pages: Pages,
+    scale: float,
+    soft_cap: float | None,
+    window: int | None,
+) -> None:
+    """Fill the first `rows` rows of the dense `out`. A row of sequence -1 gives zeros."""
+    q, target = unit_stride(q), target_of(q.device)
+    _, heads, head_dim = q.shape
+    kv_heads = pages.keys.shape[1]
+    group, dim_tile = heads // kv_heads, max(16, power_of_two(head_dim))
+    head_tiles, merged_heads = ceil_div(group, _HEAD_TILE), min(power_of_two(group), _HEAD_TILE)
+    programs = rows * kv_heads * head_tiles
+    splits = _splits(target, programs) if programs <= len(pages.counters) else 1
+    partials = log_masses = None
+    if splits > 1:
+        partials = q.new_empty((rows, heads, splits, head_dim), dtype=torch.float32)
+        log_masses = q.new_empty((rows, heads, splits), dtype=torch.float32)
+    k, v, q_norm, k_norm, rotary = new or (None,) * 5
+    cos, sin, interleaved = rotary or (None, None, False)
+    q_weight, q_eps, q_offset, *_ = q_norm or (None, 0.0, 0.0)
+    k_weight, k_eps, k_offset, *_ = k_norm or (None, 0.0, 0.0)
+    tiling = _tiling(target, programs, dim_tile, q.dtype)
+    launch(
+        _decode_kernel, (rows * kv_heads, splits, head_tiles),
+        q, k, v, pages.keys, pages.values, out, partials, log_masses, pages.counters,
+        pages.block_tables, pages.sequences, pages.positions, cos, sin, q_weight, k_weight, q_eps, k_eps,
+        pages.block_tables.stride(0), splits, *q.stride()[:2], scale,
+        SOFT_CAP=soft_cap, WINDOW=window, Q_OFFSET=q_offset, K_OFFSET=k_offset,
+        PAIRS=0 if cos is None else cos.shape[-1], INTERLEAVED=interleaved, BLOCK_SIZE=pages.block_size,
+        KV_HEADS=kv_heads, GROUP=group, HEAD_DIM=head_dim, DIM_TILE=dim_tile, HEAD_TILE=_HEAD_TILE,
+        MERGED_HEADS=merged_heads, SPLIT_TILE=clamp(2048 * tiling["num_warps"] // (merged_heads * dim_tile), 1, 16),
+        **tiling,
+    )  # fmt: skip
+
+
+@operator(writes=("out", "counters"))
 def decode_attention(
     q: Tensor,
     keys: Tensor,
@@ -128,35 +302,13 @@ def decode_attention(
     block_tables: Tensor,
     sequences: Tensor,
     positions: Tensor,
+    counters: Tensor,
     block_size: int,
     rows: int,
     scale: float,
     soft_cap: float | None,
     window: int | None,
 ) -> None:
-    """Fill the first `rows` rows of the dense `out`: row `i` attends to sequence `sequences[i]` up to `positions[i]`.
-
-    `keys` and `values` are dense `[slots, kv_heads, head_dim]`. A row of sequence -1 gives zeros.
-    """
-    q, target = unit_stride(q), target_of(q.device)
-    _, heads, head_dim = q.shape
-    kv_heads = keys.shape[1]
-    dim_tile = max(16, power_of_two(head_dim))
-    head_tiles = ceil_div(heads // kv_heads, _HEAD_TILE)
-    splits = _splits(target, rows * kv_heads * head_tiles)
-    partials, log_masses = out, None
-    if splits > 1:
-        partials = q.new_empty((rows, heads, splits, head_dim), dtype=torch.float32)
-        log_masses = q.new_empty((rows, heads, splits), dtype=torch.float32)
-    launch(
-        _decode_kernel, (rows * kv_heads, splits, head_tiles),
-        q, keys, values, partials, log_masses, block_tables, sequences, positions,
-        block_tables.stride(0), splits, *q.stride()[:2], scale,
-        SOFT_CAP=soft_cap, WINDOW=window, BLOCK_SIZE=block_size, KV_HEADS=kv_heads, GROUP=heads // kv_heads,
-        HEAD_DIM=head_dim, DIM_TILE=dim_tile, HEAD_TILE=_HEAD_TILE, **_tiling(target, dim_tile, q.dtype),
-    )  # fmt: skip
-    if splits > 1:
-        launch(
-            _merge_kernel, (rows * heads,), partials, log_masses, out, splits,
-            HEAD_DIM=head_dim, DIM_TILE=dim_tile, SPLIT_TILE=_MAX_SPLITS, num_warps=2,
-        )  # fmt: skip
+    """`attend_into` for queries whose own keys and values are already cached."""
+    pages = Pages(keys, values, block_tables, sequences, positions, counters, block_size)
+    attend_into(out, rows, q, None, pages, scale, soft_cap, window)

@@ -11,6 +11,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from modelzoo.platforms.triton.direct import launch_directly
+
 P = ParamSpec("P")
 
 
@@ -22,6 +24,8 @@ class Target:
     shared_memory: int = 64 * 1024
     #: Programmatic dependent launch, on NVIDIA Hopper and later: a kernel is set up while the one before it runs.
     dependent_launch: bool = False
+    #: On NVIDIA, where `launch_directly` knows everything that Triton compiles a kernel for.
+    direct_launch: bool = False
 
 
 @cache
@@ -31,7 +35,8 @@ def target_of(device: torch.device) -> Target:
     properties: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Target(properties.multi_processor_count)
-    return Target(properties.multi_processor_count, properties.shared_memory_per_block_optin, properties.major >= 9)
+    sizes = (properties.multi_processor_count, properties.shared_memory_per_block_optin)
+    return Target(*sizes, dependent_launch=properties.major >= 9, direct_launch=not triton.knobs.runtime.interpret)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, /, *args: object, **options: object) -> None:
@@ -39,22 +44,47 @@ def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, /, *args: object, 
     if 0 in grid:
         return
     device = first.device
-    if target_of(device).dependent_launch:
-        options["launch_pdl"] = True
-    options["PDL"] = "launch_pdl" in options
-    if device.index is None or device.index == torch.accelerator.current_device_index():
-        kernel[grid](first, *args, **options)
-    else:
+    if device.index is not None and device.index != torch.accelerator.current_device_index():
         with torch.accelerator.device_index(device.index):
-            kernel[grid](first, *args, **options)
+            return launch(kernel, grid, first, *args, **options)
+    target = target_of(device)
+    options["PDL"] = target.dependent_launch
+    if target.dependent_launch:
+        options["launch_pdl"] = True
+    if target.direct_launch:
+        launch_directly(kernel, grid, (first, *args), options)
+    else:
+        kernel[grid](first, *args, **options)
+
+
+@triton.jit
+def release_dependents(PDL: tl.constexpr) -> None:
+    """Let the next kernel start, once every program of this one has."""
+    if PDL:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def wait_for_inputs(PDL: tl.constexpr) -> None:
+    """Until this returns, any number of earlier kernels may still run: write nothing, and read nothing of theirs."""
+    if PDL:
+        gdc_wait()
 
 
 @triton.jit
 def await_inputs(PDL: tl.constexpr) -> None:
-    """Call before touching memory: under dependent launch, the previous kernel may still be running."""
-    if PDL:
-        gdc_launch_dependents()
-        gdc_wait()
+    """How a kernel starts if it has nothing to read ahead."""
+    release_dependents(PDL)
+    wait_for_inputs(PDL)
+
+
+@triton.jit
+def is_last_to_arrive(counter: tl.tensor, programs: tl.tensor) -> tl.tensor:
+    """True in the last of so many programs to get here, which sees what they all stored. `counter` returns to 0."""
+    tl.debug_barrier()
+    is_last = tl.atomic_add(counter, 1, sem="acq_rel") == programs - 1
+    tl.store(counter, 0, is_last)
+    return is_last
 
 
 def operator(*, writes: tuple[str, ...]) -> Callable[[Callable[P, None]], Callable[P, None]]:

@@ -1,11 +1,22 @@
 """One kernel for every norm: RMS or centred, with an optional residual sum before it."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from modelzoo.platforms.triton.launch import as_rows, await_inputs, ceil_div, clamp, launch, operator, power_of_two
+from modelzoo.platforms.fused import Norm
+from modelzoo.platforms.triton import NormSettings
+from modelzoo.platforms.triton.direct import repeatable
+from modelzoo.platforms.triton.launch import (
+    as_rows,
+    ceil_div,
+    clamp,
+    launch,
+    operator,
+    power_of_two,
+    release_dependents,
+    wait_for_inputs,
+)
 
 #: Wider rows do not fit in registers, and are read once per pass.
 _MAX_TILE_WIDTH = 16384
@@ -30,6 +41,7 @@ def _norm_kernel(
     bias: tl.tensor,
     out: tl.tensor,
     sum_out: tl.tensor,
+    skip: tl.tensor,
     num_rows: int,
     x_outer_stride: int,
     x_inner_stride: int,
@@ -42,11 +54,20 @@ def _norm_kernel(
     CENTER: tl.constexpr,
     WEIGHT_OFFSET: tl.constexpr,
     ROUND_FIRST: tl.constexpr,
+    WEIGHT_READY: tl.constexpr,
     ROWS: tl.constexpr,
     TILE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    await_inputs(PDL)
+    release_dependents(PDL)
+    lanes = tl.arange(0, TILE)[None, :]
+    ONE_TILE: tl.constexpr = WIDTH <= TILE
+    if not WEIGHT_READY:
+        wait_for_inputs(PDL)
+    if weight is not None and ONE_TILE:
+        weights = tl.load(weight + lanes, lanes < WIDTH)
+    if WEIGHT_READY:
+        wait_for_inputs(PDL)
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     live = rows < num_rows
     x += rows // INNER_ROWS * x_outer_stride + rows % INNER_ROWS * x_inner_stride
@@ -54,8 +75,6 @@ def _norm_kernel(
         residual += rows * residual_stride
     if addition is not None:
         addition += rows * addition_stride
-    lanes = tl.arange(0, TILE)[None, :]
-    ONE_TILE: tl.constexpr = WIDTH <= TILE
     if ONE_TILE:
         values = load_sum(x, residual, addition, lanes, live & (lanes < WIDTH))
 
@@ -80,16 +99,20 @@ def _norm_kernel(
         mask = live & (columns < WIDTH)
         if not ONE_TILE:
             values = load_sum(x, residual, addition, columns, mask)
-        normed = (values - mean) * scale
+        result = (values - mean) * scale
         if ROUND_FIRST:
-            normed = normed.to(out.dtype.element_ty).to(tl.float32)
+            result = result.to(out.dtype.element_ty).to(tl.float32)
         if weight is not None:
-            normed *= tl.load(weight + columns, columns < WIDTH).to(tl.float32) + WEIGHT_OFFSET
+            if not ONE_TILE:
+                weights = tl.load(weight + columns, columns < WIDTH)
+            result *= weights.to(tl.float32) + WEIGHT_OFFSET
         if bias is not None:
-            normed += tl.load(bias + columns, columns < WIDTH).to(tl.float32)
+            result += tl.load(bias + columns, columns < WIDTH).to(tl.float32)
+        if skip is not None:
+            result += tl.load(skip + rows * WIDTH + columns, mask).to(tl.float32)
         if sum_out is not None:
             tl.store(sum_out + rows * WIDTH + columns, values, mask)
-        tl.store(out + rows * WIDTH + columns, normed, mask)
+        tl.store(out + rows * WIDTH + columns, result, mask)
 
 
 @operator(writes=("out", "sum_out"))
@@ -106,7 +129,10 @@ def _normalize(
     center: bool,
     weight_offset: float,
     round_first: bool,
+    skip: Tensor | None = None,
+    weight_ready: bool = False,
 ) -> None:
+    """`skip` is added last. `weight_ready` promises that no queued work is changing the weight."""
     width = x.shape[-1]
     if x.ndim > 2 and x.stride(-3) != x.shape[-2] * x.stride(-2):
         x = as_rows(x, 2)  # Heads split out of a packed projection: two row strides spare a copy.
@@ -120,10 +146,10 @@ def _normalize(
     rows = max(1, 1024 // tile)
     launch(
         _norm_kernel, (ceil_div(num_rows, rows),),
-        x, residual, addition, weight, bias, out, sum_out, num_rows, x.stride(0), x.stride(-2),
+        x, residual, addition, weight, bias, out, sum_out, skip, num_rows, x.stride(0), x.stride(-2),
         0 if residual is None else residual.stride(0), 0 if addition is None else addition.stride(0), eps,
         INNER_ROWS=inner_rows, WIDTH=width, VARIANCE_WIDTH=variance_width, CENTER=center, WEIGHT_OFFSET=weight_offset,
-        ROUND_FIRST=round_first, ROWS=rows, TILE=tile, num_warps=clamp(tile // 512, 4, 16),
+        ROUND_FIRST=round_first, WEIGHT_READY=weight_ready, ROWS=rows, TILE=tile, num_warps=clamp(tile // 512, 4, 16),
     )  # fmt: skip
 
 
@@ -133,20 +159,14 @@ def normalize(
     addition: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
-    eps: float,
-    *,
-    variance_width: int | None = None,
-    center: bool = False,
-    weight_offset: float = 0.0,
-    round_first: bool = False,
-    out_dtype: torch.dtype | None = None,
-    sum_dtype: torch.dtype | None = None,
+    settings: NormSettings,
     out: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """Normalise `(x + residual) + addition` over its last dimension. Returns that, and the sum if there is one.
 
     `out` is used where its layout and dtype allow; otherwise the result is a new tensor.
     """
+    eps, variance_width, center, weight_offset, round_first, out_dtype, sum_dtype = settings
     out_dtype = out_dtype or x.dtype
     if out is None or out.shape != x.shape or out.dtype != out_dtype or not out.is_contiguous():
         out = x.new_empty(x.shape, dtype=out_dtype)
@@ -158,3 +178,21 @@ def normalize(
         x, residual, addition, weight, bias, out, sum_out, eps, variance_width, center, weight_offset, round_first
     )
     return (out,) if sum_out is None else (out, sum_out)
+
+
+#: Without `out`.
+normalize_anew = repeatable(tensors=5)(normalize)
+
+
+def normed(x: Tensor, norm: Norm) -> Tensor:
+    return add_normed(None, x, norm)
+
+
+def add_normed(residual: Tensor | None, x: Tensor, norm: Norm) -> Tensor:
+    """For fused plans, whose weights no queued work is changing."""
+    if norm.weight.shape != x.shape[-1:] or (residual is not None and residual.shape != x.shape):
+        raise ValueError(f"The norm has width {len(norm.weight)}, but its input has shape {tuple(x.shape)}.")
+    out, skip = x.new_empty(x.shape), None if residual is None else residual.contiguous()
+    options = (norm.eps, x.shape[-1], norm.center, norm.weight_offset, False)
+    _normalize(x, None, None, norm.weight, norm.bias, out, None, *options, skip, weight_ready=True)
+    return out

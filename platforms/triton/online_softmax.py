@@ -31,6 +31,47 @@ def sees(query_positions: tl.tensor, key_positions: tl.tensor, WINDOW: tl.conste
 
 
 @triton.jit
+def load_keys_and_values(
+    keys: tl.tensor,
+    values: tl.tensor,
+    key_stride: int,
+    value_stride: int,
+    block_table: tl.tensor,
+    key_positions: tl.tensor,
+    written: tl.tensor,
+    features: tl.tensor,
+    BLOCK_SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """`keys` and `values` point at one head of slot 0. With no `block_table`, a key's slot is its position."""
+    if block_table is None:
+        slots = key_positions.to(tl.int64)
+    else:
+        blocks = tl.load(block_table + key_positions // BLOCK_SIZE, written, other=0)
+        slots = blocks.to(tl.int64) * BLOCK_SIZE + key_positions % BLOCK_SIZE
+    # An unwritten slot may hold NaN, which a zero weight would not cancel, so it is never read.
+    readable = written[:, None] & (features < HEAD_DIM)
+    k = tl.load(keys + slots[:, None] * key_stride + features, readable, other=0.0)
+    return k, tl.load(values + slots[:, None] * value_stride + features, readable, other=0.0)
+
+
+@triton.jit
+def fold(
+    scores: tl.tensor, v: tl.tensor, total: tl.tensor, peak: tl.tensor, mass: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Add a tile to a running softmax, kept in base 2.
+
+    Per query row, `peak` is the largest score so far, `mass` the sum of weights relative to it, and `total` the
+    weighted sum of values.
+    """
+    new_peak = tl.maximum(peak, tl.max(scores, 1))
+    weights = tl.exp2(scores - new_peak[:, None])
+    decay = tl.exp2(peak - new_peak)
+    mass = mass * decay + tl.sum(weights, 1)
+    return tl.dot(weights.to(v.dtype), v, total * decay[:, None], input_precision="ieee"), new_peak, mass
+
+
+@triton.jit
 def attend_range(
     q: tl.tensor,
     total: tl.tensor,
@@ -54,39 +95,21 @@ def attend_range(
     HEAD_DIM: tl.constexpr,
     KEY_TILE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Fold the keys at positions `start` to `stop` into a running softmax, kept in base 2.
-
-    Per query row, `peak` is the largest score so far, `mass` the sum of weights relative to it, and `total` the
-    weighted sum of values. `keys` and `values` point at one head of slot 0; with no `block_table`, a key's slot is its
-    position. Without `MASKED`, the range must be whole tiles that every query sees.
-    """
+    """`fold` in the keys at `start` to `stop`. Without `MASKED`, these must be whole tiles that every query sees."""
     features = tl.arange(0, q.shape[1])[None, :]
     for tile_start in range(start, stop, KEY_TILE):
         key_positions = tile_start + tl.arange(0, KEY_TILE)
-        # Slots outside the range may hold NaN, which a zero weight would not cancel, so they are never read.
         written = key_positions < stop if MASKED else tl.full([KEY_TILE], True, tl.int1)
-        if block_table is None:
-            slots = key_positions.to(tl.int64)
-        else:
-            blocks = tl.load(block_table + key_positions // BLOCK_SIZE, written, other=0)
-            slots = blocks.to(tl.int64) * BLOCK_SIZE + key_positions % BLOCK_SIZE
-        readable = written[:, None] & (features < HEAD_DIM)
-        k = tl.load(keys + slots[:, None] * key_stride + features, readable, other=0.0)
-        v = tl.load(values + slots[:, None] * value_stride + features, readable, other=0.0)
-
+        k, v = load_keys_and_values(
+            keys, values, key_stride, value_stride, block_table, key_positions, written, features, BLOCK_SIZE, HEAD_DIM
+        )
         scores = log2_scores(q, k, scale, SOFT_CAP)
         if MASKED:
             visible = written[None, :] & sees(positions, key_positions, WINDOW)
             if key_documents is not None:
                 visible &= query_documents[:, None] == tl.load(key_documents + key_positions, written)[None, :]
             scores = tl.where(visible, scores, float("-inf"))
-
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights = tl.exp2(scores - new_peak[:, None])
-        decay = tl.exp2(peak - new_peak)
-        mass = mass * decay + tl.sum(weights, 1)
-        total = tl.dot(weights.to(v.dtype), v, total * decay[:, None], input_precision="ieee")
-        peak = new_peak
+        total, peak, mass = fold(scores, v, total, peak, mass)
     return total, peak, mass
 
 

@@ -11,6 +11,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+import modelzoo
+from benchmarks.shapes import SHAPES
 from modelzoo.layers import (
     Attention,
     GeluAndMul,
@@ -25,9 +27,13 @@ from modelzoo.layers import (
     TokenAttention,
 )
 from modelzoo.layers.logits import Logprobs
-from modelzoo.platforms import strict, use_platform
+from modelzoo.platforms import current_platform, strict, use_platform
 from modelzoo.platforms.triton import launch
-from tests.support import InterpreterPlatform
+from modelzoo.runtime.advance import Advance
+from modelzoo.runtime.fusion import plans_for
+from modelzoo.runtime.options import Rules
+from modelzoo.runtime.sampler import Draw
+from tests.support import InterpreterPlatform, decode_batch
 
 TARGETS = {
     "sm_90": (GPUTarget("cuda", 90, 32), launch.Target(132, 232448, dependent_launch=True)),
@@ -45,6 +51,24 @@ def attend(layer, dtype):
     q, k = (torch.zeros(3, heads, layer.head_dim, dtype=dtype) for heads in (layer.num_heads, layer.num_kv_heads))
     layer(q, k, k, batch)
     return q[None], k[None], k[None]
+
+
+def decode_fused():
+    """Published shapes, cut to one block, so that the tiles are those of real models."""
+    small = {"num_hidden_layers": 1, "vocab_size": 2048, "pad_token_id": None}
+    for shape, changes, sizes in (
+        ("Llama-3.2-1B", {}, (1, 8, 32)),
+        ("gemma-3-1b", {}, (1,)),
+        ("Qwen1.5-MoE-A2.7B", {"num_experts": 6}, (1,)),
+    ):
+        model = modelzoo.from_config(SHAPES[shape] | small | changes, device="meta", dtype=torch.bfloat16)
+        model.to_empty(device="cpu")
+        for rows in sizes:
+            batch = decode_batch(model, [0] * rows)
+            batch.plans = plans_for(model, current_platform().fused_kernels())
+            logits = model(batch.token_ids, batch=batch).logits
+    tokens = Draw()(logits, torch.zeros(1, dtype=torch.int64), batch.positions, Rules(0.7, 5, 0.9, 0.1, 1.0))
+    Advance()(torch.zeros(1), tokens, batch)
 
 
 def run_every_kernel():
@@ -69,6 +93,7 @@ def run_every_kernel():
         activation(x)
     for rope in (RotaryEmbedding(128), RotaryEmbedding(128, rotary_dim=48, interleaved=True)):
         rope(x.view(3, 32, 128), x.view(3, 32, 128), *rope.cos_sin(torch.arange(3)))
+    decode_fused()
     attend(TokenAttention(8, 2, 128), torch.float16)
     attend(Attention(32, 8, 128), torch.bfloat16)
     attend(Attention(2, 2, 256), torch.float32)

@@ -1,15 +1,28 @@
 """When decode steps are recorded and replayed. Without a GPU, a stand-in recorder checks the bookkeeping."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
 
 import modelzoo
 from modelzoo import Engine
-from modelzoo.layers import Attention, RMSNorm
+from modelzoo.layers import Attention, RaggedBatch, RMSNorm
 from modelzoo.platforms import current_platform, use_platform
-from tests.support import ON_GPU, assert_follows, random_prompts
+from modelzoo.runtime.advance import Advance
+from tests.families import fields_of
+from tests.support import (
+    DEVICE,
+    ON_GPU,
+    ROPE_SCHEMES,
+    assert_follows,
+    decode_batch,
+    native,
+    noisy,
+    random_prompts,
+    tokens_of,
+)
 
 SETTINGS = {"scale": 1.0}
 LOG = []
@@ -27,8 +40,8 @@ class StandInRecorder:
         pass
 
     def record(self, step, *, refuse_waits):
-        step()
-        return step
+        first = [step()]  # Recording has run the step, which must not run twice.
+        return lambda: first.pop() if first else step()
 
 
 @pytest.fixture
@@ -96,6 +109,58 @@ def test_running_ahead_with_early_stops_preemption_and_penalties(tiny, recorded)
     assert recorded
     assert any(1 < len(result.token_ids) < 7 for result in expected)
     assert [result.token_ids for result in actual] == [result.token_ids for result in expected]
+
+
+@pytest.mark.parametrize("block_size", [1, 4])
+def test_the_host_refills_the_batch_only_for_new_blocks_and_requests(recorded, monkeypatch, block_size):
+    scheme = {**ROPE_SCHEMES["longrope"], "original_max_position_embeddings": 6}
+    fields = fields_of("qwen2", rope_scaling=scheme)  # Two cache groups, and angles that depend on the length.
+    model, prompts = noisy(modelzoo.from_config(fields)), random_prompts(1, 5, 1)
+    with use_platform("native"):
+        expected = Engine(model).generate(prompts, max_new_tokens=[7, 9, 9])
+    fills, finalize = [], RaggedBatch.finalize
+    monkeypatch.setattr(RaggedBatch, "finalize", lambda *args: fills.append(finalize(*args)))
+    actual = Engine(model, block_size=block_size).generate(prompts, max_new_tokens=[7, 9, 9])
+    for ours, truth in zip(actual, expected, strict=True):
+        assert ours.token_ids == truth.token_ids and ours.logprobs == pytest.approx(truth.logprobs, abs=1e-4)
+    # The prefill, a warm-up and a recording for each of two buckets, and one new block.
+    assert len(fills) == (9 if block_size == 1 else 6)
+
+
+def test_the_advance_kernel_is_its_reference(tiny, triton_platform):
+    model, results = small(tiny), []
+    for call in (Advance(), partial(native, Advance())):
+        torch.manual_seed(0)
+        batch = decode_batch(model, [3, 0, 20], pad_to=4)
+        report = call(-torch.rand(4, device=DEVICE), torch.arange(5, 9, device=DEVICE), batch)
+        results.append(
+            (report, batch.token_ids, batch.positions, batch.rope_lengths, batch.cached_lengths, batch.slots)
+        )
+    assert all(map(torch.equal, *results))
+    assert batch.positions.tolist() == [4, 1, 21, 0] and batch.slots[0, 3] == -1
+
+
+def test_streams_that_take_turns_share_a_graph_but_no_state(tiny, recorded):
+    engine, prompts = Engine(small(tiny)), random_prompts(2, 3)
+    options = {"max_new_tokens": 7, "temperature": 1.0, "seed": 0, "repetition_penalty": 3.0}
+    with use_platform("native"):
+        expected = tokens_of(Engine(engine.model).generate(prompts, **options))
+    streams, actual = [engine.stream(prompt, **options) for prompt in prompts], [[], []]
+    for index in (0, 1, 0, 0, 0, 1, 1, 0, 1, 1, 1, 0, 1, 0):
+        actual[index] += next(streams[index]).token_ids
+        if len(actual[0]) == 5:
+            engine.score([[4, 5]])
+    assert actual == expected and recorded
+
+
+def test_each_set_of_sampling_rules_has_its_own_graph(tiny, recorded):
+    engine = Engine(small(tiny))
+    for temperature in (0, 9, 0, 1, 2, 3, 0):
+        options = {"max_new_tokens": 4, "temperature": temperature, "seed": 0}
+        with use_platform("native"):
+            expected = tokens_of(Engine(engine.model).generate([1], **options))
+        assert tokens_of(engine.generate([1], **options)) == expected
+    assert recorded == [7, 3, 3, 3, 3, 3]  # The fifth set made room by dropping the others.
 
 
 def test_a_subclass_gets_graphs_that_never_go_stale(tiny, recorded, monkeypatch):

@@ -7,7 +7,7 @@ import transformers
 
 from modelzoo import Engine
 from modelzoo.runtime.options import resolve
-from modelzoo.runtime.sampler import draw
+from modelzoo.runtime.sampler import token_at
 from tests.support import (
     DEVICE,
     greedy_without_cache,
@@ -48,7 +48,7 @@ def test_draws_have_transformers_distribution(options):
     expected = expected.softmax(-1)[0]
     # Evenly spread numbers, with both ends of the range, give each token its share to within a draw or two.
     uniforms = torch.linspace(0, 1 - 2**-53, draws, dtype=torch.float64, device=DEVICE)
-    shares = draw(logits.expand(draws, -1), uniforms, resolve(options, {}, 1)).bincount(minlength=300) / draws
+    shares = token_at(uniforms, logits.expand(draws, -1), resolve(options, {}, 1).rules).bincount(minlength=300) / draws
     torch.testing.assert_close(shares, expected, atol=2.5 / draws, rtol=0)
     assert not shares[expected == 0].any()
 
@@ -115,8 +115,8 @@ def test_stop_tokens_come_from_the_generation_config(tiny, model, tmp_path):
     ],
 )
 def test_defaults(defaults, options, expected):
-    sampling = resolve(options, defaults, 1)
-    assert (sampling.temperature, sampling.top_p) == expected
+    rules = resolve(options, defaults, 1).rules
+    assert (rules.temperature, rules.top_p) == expected
 
 
 def test_defaults_that_are_not_applied_are_reported(model, caplog):

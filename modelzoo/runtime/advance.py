@@ -1,0 +1,48 @@
+"""The end of a graphed decode step: its tokens become the next step's input, with no word from the host."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from modelzoo.layers import RaggedBatch
+from modelzoo.layers.op import TritonOp
+
+
+def report_of(tokens: Tensor, logprobs: Tensor) -> Tensor:
+    """`[2, rows]`: the tokens and the bits of their log-probabilities, so that one copy takes both to the host."""
+    return torch.stack((tokens.int(), logprobs.float().view(torch.int32)))
+
+
+def read_report(report: Tensor) -> tuple[list[int], list[float]]:
+    tokens, logprobs = report.numpy()
+    return tokens.tolist(), logprobs.view("float32").tolist()
+
+
+class Advance(TritonOp):
+    """Moves each sequence of a decode batch on by its new token, and returns their report.
+
+    Only the batch's device tensors change, and they are right only while every sequence stays within its block.
+    """
+
+    def forward_native(self, logprobs: Tensor, tokens: Tensor, batch: RaggedBatch) -> Tensor:
+        is_real = batch.token_to_sequence >= 0
+        batch.token_ids.copy_(tokens * is_real)
+        for field in (batch.positions, batch.cached_lengths, batch.slots):
+            field += is_real
+        batch.rope_lengths.clamp_(min=batch.positions + is_real)
+        return report_of(tokens, logprobs)
+
+    def decline_cuda(self, logprobs: Tensor, *args: Any, **kwargs: Any) -> str | None:
+        return super().decline_cuda(logprobs)
+
+    def forward_cuda(self, logprobs: Tensor, tokens: Tensor, batch: RaggedBatch) -> Tensor:
+        from modelzoo.platforms.triton.advance import advance
+
+        report = batch.token_ids.new_empty((2, len(tokens)))
+        advance(
+            tokens, logprobs, report,
+            batch.token_to_sequence, batch.token_ids, batch.positions, batch.rope_lengths, batch.cached_lengths,
+            batch.slots,
+        )  # fmt: skip
+        return report

@@ -1,0 +1,196 @@
+"""Which modules a fused plan may stand in for: those whose every part is known to do exactly what the plan does."""
+
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from modelzoo import layers, models
+from modelzoo.layers import RaggedBatch, Rotation
+from modelzoo.layers.experts import Experts
+from modelzoo.layers.kv_cache import CacheWrite
+from modelzoo.layers.logits import Logprobs
+from modelzoo.layers.moe import TopKRouter
+from modelzoo.platforms.fused import FusedKernels
+from modelzoo.platforms.selection import switches
+from modelzoo.runtime import inspection
+from modelzoo.runtime.plans import run_block, run_head
+
+_BLOCKS = (
+    models.LlamaBlock, models.MoeBlock, models.GemmaBlock, models.Gemma2Block, models.Gemma3Block, models.GPT2Block,
+)  # fmt: skip
+_RMS_NORMS = (layers.RMSNorm, layers.GemmaRMSNorm, layers.Gemma3RMSNorm)
+_LINEARS = (layers.Linear, nn.Linear)
+#: The exact classes that a plan knows, under each name by which a block may hold a module.
+_KNOWN: dict[str, tuple[type, ...]] = {
+    **dict.fromkeys(
+        ("input_layernorm", "post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm"),
+        (*_RMS_NORMS, layers.LayerNorm),
+    ),
+    **dict.fromkeys(("q_norm", "k_norm"), _RMS_NORMS),
+    **dict.fromkeys(
+        ("qkv_proj", "o_proj", "gate_up_proj", "up_proj", "down_proj", "gate", "shared_expert_gate"), _LINEARS
+    ),
+    "self_attn": (models.SelfAttention,),
+    "attn": (layers.Attention,),
+    "cache_write": (CacheWrite,),
+    "mlp": (layers.GatedMLP, layers.MLP, layers.MoE),
+    "shared_expert": (layers.GatedMLP, layers.MLP),
+    "act_fn": (layers.SiluAndMul, layers.GeluAndMul),
+    "router": (TopKRouter,),
+    "experts": (Experts,),
+    "logprobs": (Logprobs,),
+}
+
+#: A module that a plan skips: its name, itself, and the classes that it may have.
+_Skipped = tuple[str, nn.Module, tuple[type, ...]]
+
+
+class Plan:
+    """Called in place of `module`. It runs fused where that is sure to give the same result, and else calls it."""
+
+    def __init__(self, name: str, module: nn.Module, kernels: FusedKernels, patched: inspection.PatchedClasses) -> None:
+        self.name = self.label = name
+        self.module = module
+        self._kernels = kernels
+        self._patched = patched
+        self._watched: list[dict[Any, Any]] = []
+        self._contents: list[Any] | None = None
+        self._obstacle: str | None = None
+        self._matrix: Tensor | None = None
+
+    def obstacle(self) -> str | None:
+        """Why the module must run itself. Code around it may change it at any step, but looking again is rare."""
+        contents = list(chain.from_iterable(map(dict.values, self._watched)))
+        if self._contents is None or list(map(id, contents)) != list(map(id, self._contents)):
+            skipped = list(self._skipped())
+            self._obstacle = self._first_obstacle(skipped)
+            self._watched = [
+                namespace
+                for _, m, _ in skipped
+                for namespace in (vars(m), m._modules, m._parameters, m._forward_hooks, m._forward_pre_hooks)
+            ]
+            self._contents = list(chain.from_iterable(map(dict.values, self._watched)))
+        return self._obstacle
+
+    def _skipped(self) -> Iterator[_Skipped]:
+        raise NotImplementedError
+
+    def _tree(self, classes: tuple[type, ...]) -> Iterator[_Skipped]:
+        for name, module in self.module.named_modules(prefix=self.name, remove_duplicate=False):
+            yield name, module, classes if module is self.module else _KNOWN.get(name.rpartition(".")[2], ())
+
+    def _takes(self, hidden: Tensor, batch: RaggedBatch) -> bool:
+        if torch.compiler.is_compiling() or torch.is_grad_enabled() or obstacle_to_fusion(hidden.device):
+            return False
+        if self.obstacle() is not None or self._matrix is None or hidden.shape[:-1] != batch.token_ids.shape:
+            return False
+        placed = (self._matrix.dtype, self._matrix.device)
+        return (hidden.dtype, hidden.device) == placed == (batch.cache.dtype, batch.cache.device)
+
+    def _first_obstacle(self, skipped: list[_Skipped]) -> str | None:
+        for name, module, classes in skipped:
+            if type(module) not in classes:
+                return f"{name} is a {type(module).__name__}"
+            if reason := inspection.interception(module, self._patched) or _unusual_setting(module, self._kernels):
+                return f"{name} {reason}"
+        parameters = [(f"{name}.{key}", p) for name, m, _ in skipped for key, p in m.named_parameters(recurse=False)]
+        self._matrix = matrix = next((p for _, p in parameters if p.ndim > 1), None)
+        for name, parameter in parameters:
+            if type(parameter) is not nn.Parameter or not parameter.is_contiguous():
+                return f"{name} is not a plain, dense tensor"
+            if parameter.dtype not in self._kernels.DTYPES:
+                return f"{name} is {parameter.dtype}"
+            if matrix is not None and parameter.device != matrix.device:
+                return f"{name} is on another device"
+            if matrix is not None and parameter.ndim > 1 and parameter.dtype != matrix.dtype:
+                return f"{name} has another dtype than its neighbours"
+        return None
+
+
+class BlockPlan(Plan):
+    def __init__(self, name: str, block: nn.Module, ropes: dict[str, nn.Module], *shared: Any) -> None:
+        super().__init__(name, block, *shared)
+        self._ropes = ropes
+
+    def __call__(self, hidden: Tensor, rotation: Rotation | None, batch: RaggedBatch) -> Tensor:
+        if self._takes(hidden, batch) and (rotation is None or self._takes_rotation(rotation, len(hidden))):
+            return run_block(self._kernels, self.module, hidden, rotation, batch)
+        return self.module(hidden, rotation, batch)
+
+    def _skipped(self) -> Iterator[_Skipped]:
+        yield from self._tree(_BLOCKS)
+        for name, rope in self._ropes.items():
+            yield name, rope, (layers.RotaryEmbedding,)
+
+    def _takes_rotation(self, rotation: Rotation, rows: int) -> bool:
+        if type(rotation) is not Rotation or Rotation in self._patched or rotation.rope not in self._ropes.values():
+            return False
+        block: Any = self.module
+        shape = (rows, rotation.rope.rotary_dim // 2)
+        return rotation.rope.rotary_dim <= rotation.rope.head_dim == block.self_attn.head_dim and all(
+            table.shape == shape and table.is_contiguous() for table in (rotation.cos, rotation.sin)
+        )
+
+
+class HeadPlan(Plan):
+    def __init__(self, prefix: str, owner: models.CausalLM, *shared: Any) -> None:
+        super().__init__(f"{prefix}logits_processor", owner.logits_processor, *shared)
+        self.label, self._head = f"{prefix}lm_head", owner.lm_head
+
+    def __call__(self, hidden: Tensor, head: nn.Module, batch: RaggedBatch) -> Tensor:
+        processor: Any = self.module
+        if head is self._head and self._takes(hidden, batch):
+            return run_head(self._kernels, processor, hidden, head)
+        return processor(hidden, head, batch)
+
+    def _skipped(self) -> Iterator[_Skipped]:
+        yield from self._tree((layers.LogitsProcessor,))
+        yield self.label, self._head, _LINEARS
+
+
+def obstacle_to_fusion(device: torch.device) -> str | None:
+    """Why nothing on `device` is fused at present, whatever the model."""
+    if switches.native:
+        return "the reference path is forced"
+    if inspection.has_global_hook():
+        return "a global forward hook is registered"
+    if torch.is_autocast_enabled(device.type):
+        return "autocast is on"
+    return None
+
+
+def plans_for(model: nn.Module, kernels: FusedKernels) -> dict[nn.Module, Any]:
+    """A plan for each block of the shared decoder and for the head, wherever in `model` they are."""
+    shared = (kernels, inspection.PatchedClasses())
+    plans: dict[nn.Module, Any] = {}
+    for name, module in model.named_modules():
+        prefix = f"{name}." if name else ""
+        if isinstance(module, models.CausalLM):
+            plans[module.logits_processor] = HeadPlan(prefix, module, *shared)
+        elif isinstance(module, models.Decoder):
+            ropes = {prefix + key: child for key, child in module.named_children() if key.startswith("rotary_emb")}
+            for index, block in enumerate(module.layers):
+                plans[block] = BlockPlan(f"{prefix}layers.{index}", block, ropes, *shared)
+    return plans
+
+
+def _unusual_setting(module: Any, kernels: FusedKernels) -> str | None:
+    if module.training and (isinstance(module, models.GPT2Block) or getattr(module, "jitter", 0)):
+        return "is in training mode"
+    if isinstance(module, (*_RMS_NORMS, layers.LayerNorm)):
+        width = module.dim if isinstance(module, layers.Gemma3RMSNorm) else module.hidden_size
+        if module.weight is None or module.weight.shape != (width,):
+            return "has no weight per feature"
+        if getattr(module, "dtype", torch.float32) != torch.float32:
+            return f"computes in {module.dtype}"
+    if isinstance(module, layers.Attention) and module.head_dim > kernels.MAX_HEAD_DIM:
+        return f"has heads of more than {kernels.MAX_HEAD_DIM} features"
+    if isinstance(module, layers.LogitsProcessor) and (module.scale != 1 or module.group is not None):
+        return "scales or gathers the logits"
+    for setting in ("variance_size_override", "override_orig_dtype", "recorded_logits"):
+        if getattr(module, setting, None) is not None:
+            return f"sets {setting}"
+    return None

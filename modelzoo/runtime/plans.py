@@ -1,0 +1,97 @@
+"""A decode step's blocks and head, as a few fused launches over the modules' own parameters."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from modelzoo.layers import (
+    MLP,
+    Gemma3RMSNorm,
+    GemmaRMSNorm,
+    LayerNorm,
+    LogitsProcessor,
+    MoE,
+    RaggedBatch,
+    Rotation,
+    SiluAndMul,
+)
+from modelzoo.layers.attention import check_inputs
+from modelzoo.models import Gemma2Block
+from modelzoo.platforms.fused import FusedKernels, NewToken, Norm, Pages, Rotary
+
+
+def run_block(
+    kernels: FusedKernels, block: Any, hidden: Tensor, rotation: Rotation | None, batch: RaggedBatch
+) -> Tensor:
+    first, second = norm_of(block.input_layernorm), norm_of(block.post_attention_layernorm)
+    if not isinstance(block, Gemma2Block):
+        hidden = _attention(kernels, block.self_attn, hidden, first, rotation, batch, residual=hidden)
+        return _feed_forward(kernels, block.mlp, hidden, second, residual=hidden)
+    attended = _attention(kernels, block.self_attn, hidden, first, rotation, batch, residual=None)
+    hidden = kernels.add_normed(hidden, attended, second)
+    fed = _feed_forward(kernels, block.mlp, hidden, norm_of(block.pre_feedforward_layernorm), residual=None)
+    return kernels.add_normed(hidden, fed, norm_of(block.post_feedforward_layernorm))
+
+
+def run_head(kernels: FusedKernels, processor: LogitsProcessor, hidden: Tensor, head: Any) -> Tensor:
+    return kernels.product(hidden, head.weight, head.bias, soft_cap=processor.soft_cap)[:, : processor.vocab_size]
+
+
+def norm_of(layer: Any) -> Norm:
+    if isinstance(layer, LayerNorm):
+        return Norm(layer.weight, layer.variance_epsilon, center=True, bias=layer.bias)
+    if isinstance(layer, Gemma3RMSNorm):
+        return Norm(layer.weight, layer.eps, weight_offset=1.0)
+    return Norm(layer.weight, layer.variance_epsilon, weight_offset=float(isinstance(layer, GemmaRMSNorm)))
+
+
+def _attention(
+    kernels: FusedKernels,
+    layer: Any,
+    hidden: Tensor,
+    norm: Norm,
+    rotation: Rotation | None,
+    batch: RaggedBatch,
+    residual: Tensor | None,
+) -> Tensor:
+    attention, qkv, o = layer.attn, layer.qkv_proj, layer.o_proj
+    q, k, v = layer.split_heads(kernels.product(hidden, qkv.weight, qkv.bias, norm=norm))
+    check_inputs(attention, q, k, v, batch)
+    normed = layer.q_norm is not None and layer.k_norm is not None
+    q_norm, k_norm = (norm_of(layer.q_norm), norm_of(layer.k_norm)) if normed else (None, None)
+    rotary = None if rotation is None else Rotary(rotation.cos, rotation.sin, rotation.rope.interleaved)
+    cache = batch.cache.visit(attention)
+    rows = (batch.token_to_sequence, batch.positions, batch.counters)
+    pages = Pages(cache.keys, cache.values, batch.block_tables[cache.group], *rows, batch.cache.block_size)
+    options = (attention.scale, attention.soft_cap, attention.sliding_window)
+    attended = kernels.attend(q, NewToken(k, v, q_norm, k_norm, rotary), pages, *options)
+    return kernels.product(attended.flatten(1), o.weight, o.bias, residual=residual)
+
+
+def _feed_forward(kernels: FusedKernels, mlp: Any, hidden: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:
+    if isinstance(mlp, MoE):
+        return _mixture(kernels, mlp, *kernels.norm_for_products(hidden, norm), residual)
+    activated = _activated(kernels, mlp, hidden, norm)
+    return kernels.product(activated, mlp.down_proj.weight, mlp.down_proj.bias, residual=residual)
+
+
+def _activated(kernels: FusedKernels, mlp: Any, x: Tensor, norm: Norm | None) -> Tensor:
+    if isinstance(mlp, MLP):
+        return kernels.product(x, mlp.up_proj.weight, mlp.up_proj.bias, norm=norm, activation=mlp.activation)
+    act_fn, gate_up = mlp.act_fn, mlp.gate_up_proj
+    activation = "silu" if isinstance(act_fn, SiluAndMul) else "gelu_tanh" if act_fn.approximate == "tanh" else "gelu"
+    return kernels.product(x, gate_up.weight, gate_up.bias, norm=norm, activation=activation, gated=True)
+
+
+def _mixture(kernels: FusedKernels, moe: Any, x: Tensor, norm: Norm | None, residual: Tensor | None) -> Tensor:
+    logits = kernels.product(x, moe.gate.weight, moe.gate.bias, norm=norm, dtype=torch.float32)
+    weights, chosen = kernels.choose_experts(logits, moe.router.top_k, moe.router.renormalize)
+    if (shared := moe.shared_expert) is not None:
+        # Each small launch comes just before a large one, whose weights arrive in the meantime.
+        activated, gate, down = _activated(kernels, shared, x, norm), moe.shared_expert_gate, shared.down_proj
+        opening = kernels.product(x, gate.weight, gate.bias, norm=norm, dtype=torch.float32)
+        residual = kernels.product(activated, down.weight, down.bias, gate=opening, residual=residual)
+    experts = moe.experts
+    matrices = (experts.gate_up_proj, experts.down_proj)
+    return kernels.run_experts(x, weights, chosen, *matrices, experts.activation, norm=norm, residual=residual)

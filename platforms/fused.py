@@ -1,0 +1,103 @@
+"""What a platform supplies so that the engine can run decode steps as fused plans."""
+
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+
+class Norm(NamedTuple):
+    """An RMS norm, or with `center` a layer norm, that scales by `weight + weight_offset`."""
+
+    weight: Tensor
+    eps: float
+    weight_offset: float = 0.0
+    center: bool = False
+    bias: Tensor | None = None
+
+
+class Rotary(NamedTuple):
+    """The angles of each row, `[rows, pairs]`, and which features form a pair."""
+
+    cos: Tensor
+    sin: Tensor
+    interleaved: bool
+
+
+class Pages(NamedTuple):
+    """A layer's cache as a decode step sees it: row `i` is at `positions[i]` of sequence `sequences[i]`, or of none."""
+
+    keys: Tensor
+    values: Tensor
+    block_tables: Tensor
+    sequences: Tensor
+    positions: Tensor
+    #: `RaggedBatch.counters`.
+    counters: Tensor
+    block_size: int
+
+
+class NewToken(NamedTuple):
+    """Keys and values that are not cached yet, and what is still to be done to them and to the queries."""
+
+    k: Tensor
+    v: Tensor
+    q_norm: Norm | None
+    k_norm: Norm | None
+    rotary: Rotary | None
+
+
+class FusedKernels(Protocol):
+    """Operations on `[rows, features]`, with no gradients. Weights are dense, and no queued work is changing them."""
+
+    #: Larger steps run as modules.
+    MAX_ROWS: int
+    MAX_HEAD_DIM: int
+    DTYPES: tuple[torch.dtype, ...]
+
+    def product(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        norm: Norm | None = None,
+        activation: str | None = None,
+        gated: bool = False,
+        soft_cap: float | None = None,
+        gate: Tensor | None = None,
+        residual: Tensor | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        """`residual + sigmoid(gate) * soft_cap(activation(norm(x) @ weight.T + bias))`, without what is None.
+
+        With `gated`, the activation takes the first half of the outputs and multiplies the second.
+        """
+
+    def norm_for_products(self, x: Tensor, norm: Norm) -> tuple[Tensor, Norm | None]:
+        """For several products of one input: that input, and the norm that each still has to apply."""
+
+    def add_normed(self, residual: Tensor, x: Tensor, norm: Norm) -> Tensor:
+        """`residual + norm(x)`."""
+
+    def attend(
+        self, q: Tensor, new: NewToken, pages: Pages, scale: float, soft_cap: float | None, window: int | None
+    ) -> Tensor:
+        """Normalise and rotate `q` and `new.k`, cache the new token, and attend. They are views of one projection."""
+
+    def choose_experts(self, logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+        """What `TopKRouter` returns."""
+
+    def run_experts(
+        self,
+        x: Tensor,
+        weights: Tensor,
+        chosen: Tensor,
+        gate_up: Tensor,
+        down: Tensor,
+        activation: str,
+        *,
+        norm: Norm | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """What `Experts` returns for `norm(x)`, plus `residual`. The norm is one that `norm_for_products` left."""
