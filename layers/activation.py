@@ -1,12 +1,14 @@
 """Gated activations over a packed projection, gate first."""
 
+from collections.abc import Hashable
 from typing import Literal
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from modelzoo.layers.gradients import differentiable
-from modelzoo.layers.op import TritonOp, kernel
+from modelzoo.layers.op import kernel
+from modelzoo.layers.repeating import RepeatingOp
 
 #: The activations that `config.json` may name, and what each one is.
 ACTIVATIONS = {
@@ -20,7 +22,7 @@ ACTIVATIONS = {
 }
 
 
-class SiluAndMul(TritonOp):
+class SiluAndMul(RepeatingOp):
     """`silu(gate) * up`, where the input's last dimension holds `gate` and then `up`."""
 
     def forward_native(self, x: Tensor) -> Tensor:
@@ -31,7 +33,7 @@ class SiluAndMul(TritonOp):
         return _triton_gated(x, "silu")
 
 
-class GeluAndMul(TritonOp):
+class GeluAndMul(RepeatingOp):
     """`gelu(gate) * up`, where the input's last dimension holds `gate` and then `up`."""
 
     def __init__(self, approximate: Literal["none", "tanh"] = "none") -> None:
@@ -46,6 +48,9 @@ class GeluAndMul(TritonOp):
     @kernel(backward=True)
     def forward_cuda(self, x: Tensor) -> Tensor:
         return _triton_gated(x, "gelu_tanh" if self.approximate == "tanh" else "gelu")
+
+    def _launch_inputs(self) -> tuple[Hashable, tuple[Tensor, ...]]:
+        return self.approximate, ()
 
     def extra_repr(self) -> str:
         return f"approximate={self.approximate!r}"
@@ -71,7 +76,7 @@ def _triton_gated(x: Tensor, activation: str) -> Tensor:
     from modelzoo.platforms.triton.activation import gated_activation, gated_activation_backward
 
     return differentiable(
-        lambda x: gated_activation(x, activation),
+        lambda x: (gated_activation(x, activation),),
         lambda grads, x: (gated_activation_backward(grads[0], x, activation),),
         lambda x: gated(x, activation),
         _checked(x),

@@ -36,7 +36,7 @@ class Experts(TritonOp):
             nn.init.uniform_(matrices, -bound, bound)
 
     def forward_native(self, x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
-        _check_inputs(self, x, weights, chosen)
+        check_choices(self, x, weights, chosen)
         out = torch.zeros_like(widen(x))
         in_use = range(len(self.down_proj)) if torch.compiler.is_compiling() else chosen.unique().tolist()
         # Indexing the stacks instead would make a gradient the size of a whole stack for each expert.
@@ -60,7 +60,7 @@ class Experts(TritonOp):
     def forward_cuda(self, x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
         from modelzoo.platforms.triton.experts import run_experts, run_experts_backward
 
-        _check_inputs(self, x, weights, chosen)
+        check_choices(self, x, weights, chosen)
         dtype = torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
         gate_up, down, activation = self.gate_up_proj.to(dtype), self.down_proj.to(dtype), self.activation
         needs_matrices = gate_up.requires_grad or down.requires_grad
@@ -81,7 +81,7 @@ class Experts(TritonOp):
         return f"{', '.join(map(str, self.down_proj.shape))}, activation={self.activation!r}"
 
 
-def _check_inputs(layer: Experts, x: Tensor, weights: Tensor, chosen: Tensor) -> None:
+def check_choices(layer: Experts, x: Tensor, weights: Tensor, chosen: Tensor) -> None:
     experts, hidden_size, width = layer.down_proj.shape
     if layer.gate_up_proj.shape != (experts, 2 * width, hidden_size):
         raise ValueError(f"gate_up_proj must be {(experts, 2 * width, hidden_size)} to go with down_proj.")

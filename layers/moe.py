@@ -81,7 +81,7 @@ class TopKRouter(TritonOp):
         self.renormalize = renormalize
 
     def forward_native(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        _check_logits(logits, self.top_k)
+        check_router_logits(logits, self.top_k)
         ranked, order = widen(logits).softmax(-1).sort(descending=True, stable=True)
         weights = ranked[:, : self.top_k]
         return weights / weights.sum(-1, keepdim=True) if self.renormalize else weights, order[:, : self.top_k]
@@ -98,7 +98,7 @@ class TopKRouter(TritonOp):
             pulls = grads[0] * weights
             return ((-pulls.sum(-1, keepdim=True) * shares).scatter_add(1, chosen, pulls).to(logits.dtype),)
 
-        _check_logits(logits, self.top_k)
+        check_router_logits(logits, self.top_k)
         weights, chosen = differentiable(
             lambda logits: choose_experts(logits, self.top_k, self.renormalize),
             backward,
@@ -121,6 +121,6 @@ def balancing_loss(router_logits: Sequence[Tensor], top_k: int, mask: Tensor | N
     return shares.shape[-1] * ((load * counted).sum((0, 1)) * (shares * counted).sum((0, 1))).sum()
 
 
-def _check_logits(logits: Tensor, top_k: int) -> None:
+def check_router_logits(logits: Tensor, top_k: int) -> None:
     if logits.ndim != 2 or logits.shape[1] < top_k:
         raise ValueError(f"Router logits must be [tokens, at least {top_k} experts], not {tuple(logits.shape)}.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any, cast
 
 import torch
@@ -10,14 +11,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from modelzoo.layers.gradients import WithTensors, differentiable, is_tracked, needs_gradient
-from modelzoo.layers.op import TritonOp, into, kernel, widen
-from modelzoo.platforms.triton import MAX_NORM_BACKWARD_WIDTH, NormSettings, why_unusable
+from modelzoo.layers.op import into, kernel, widen
+from modelzoo.layers.repeating import RepeatingOp
+from modelzoo.platforms.triton import MAX_NORM_BACKWARD_WIDTH, why_unusable
 
 #: The normed tensor, or with a residual `(normed, sum)`.
 Normed = Tensor | tuple[Tensor, Tensor]
+#: The width, and then what the kernel's `normalize` takes from `eps` to `sum_dtype`. A named tuple is slower to build.
+_Settings = tuple[int, float, int | None, bool, float, bool, torch.dtype | None, torch.dtype | None]
 
 
-class _Norm(TritonOp):
+class _Norm(RepeatingOp):
     slot: str | None = "norm"
     weight: Any
 
@@ -29,6 +33,13 @@ class _Norm(TritonOp):
         if width > MAX_NORM_BACKWARD_WIDTH and needs_gradient(self, x, args, kwargs):
             return f"the backward kernel takes rows of up to {MAX_NORM_BACKWARD_WIDTH} features"
         return why_unusable(x, *args, *kwargs.values())
+
+    def _kernel_settings(self) -> _Settings:
+        raise NotImplementedError
+
+    def _launch_inputs(self) -> tuple[Hashable, tuple[Tensor, ...]]:
+        weight = self.weight
+        return self._kernel_settings(), () if weight is None else (weight,)
 
 
 class _ResidualNorm(_Norm):
@@ -115,12 +126,13 @@ class RMSNorm(_ResidualNorm):
         *,
         out: Tensor | None = None,
     ) -> Normed:
-        _check_shapes(self.hidden_size, x, residual, post_residual_addition)
-        settings = (
-            self.variance_epsilon, self.variance_size_override, False, 0.0, self.cast_x_before_out_mul,
-            self.override_orig_dtype, torch.float32 if self.fp32_residual else None,
+        return _triton_norm(RMSNorm, self, out, x, residual, post_residual_addition)
+
+    def _kernel_settings(self) -> _Settings:
+        return (
+            self.hidden_size, self.variance_epsilon, self.variance_size_override, False, 0.0,
+            self.cast_x_before_out_mul, self.override_orig_dtype, torch.float32 if self.fp32_residual else None,
         )  # fmt: skip
-        return _triton_norm(RMSNorm, self, settings, out, x, residual, post_residual_addition)
 
     def extra_repr(self) -> str:
         return f"{self.hidden_size}, eps={self.variance_epsilon}"
@@ -161,8 +173,10 @@ class GemmaRMSNorm(_ResidualNorm):
         *,
         out: Tensor | None = None,
     ) -> Normed:
-        _check_shapes(self.hidden_size, x, residual, post_residual_addition)
-        return _triton_norm(GemmaRMSNorm, self, _gemma(self.variance_epsilon), out, x, residual, post_residual_addition)
+        return _triton_norm(GemmaRMSNorm, self, out, x, residual, post_residual_addition)
+
+    def _kernel_settings(self) -> _Settings:
+        return self.hidden_size, self.variance_epsilon, None, False, 1.0, False, None, None
 
     def extra_repr(self) -> str:
         return f"{self.hidden_size}, eps={self.variance_epsilon}"
@@ -186,8 +200,10 @@ class Gemma3RMSNorm(_Norm):
 
     @kernel(backward=True, out=True)
     def forward_cuda(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
-        _check_shapes(self.dim, x)
-        return _triton_norm(Gemma3RMSNorm, self, _gemma(self.eps), out, x)
+        return _triton_norm(Gemma3RMSNorm, self, out, x)
+
+    def _kernel_settings(self) -> _Settings:
+        return self.dim, self.eps, None, False, 1.0, False, None, None
 
     def extra_repr(self) -> str:
         return f"{self.dim}, eps={self.eps}"
@@ -230,9 +246,14 @@ class LayerNorm(_Norm):
 
     @kernel(backward=True, out=True)
     def forward_cuda(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
-        _check_shapes(self.hidden_size, x)
-        settings = (self.variance_epsilon, None, True, 0.0, False, None, None)
-        return _triton_norm(LayerNorm, self, settings, out, x, bias=self.bias)
+        return _triton_norm(LayerNorm, self, out, x, bias=self.bias)
+
+    def _kernel_settings(self) -> _Settings:
+        return self.hidden_size, self.variance_epsilon, None, True, 0.0, False, None, None
+
+    def _launch_inputs(self) -> tuple[Hashable, tuple[Tensor, ...]]:
+        (settings, own), bias = super()._launch_inputs(), self.bias
+        return (settings, self.dtype, bias is None), own if bias is None else (*own, bias)
 
     def extra_repr(self) -> str:
         return f"{self.hidden_size}, eps={self.variance_epsilon}"
@@ -268,14 +289,9 @@ def _unit_rms(x: Tensor, eps: float, variance_width: int | None = None) -> Tenso
     return x * torch.rsqrt(measured.square().mean(-1, keepdim=True) + eps)
 
 
-def _gemma(eps: float) -> NormSettings:
-    return eps, None, False, 1.0, False, None, None
-
-
 def _triton_norm(
     builtin: type[_Norm],
-    layer: _Norm,
-    settings: NormSettings,
+    layer: Any,
     out: Tensor | None,
     x: Tensor,
     residual: Tensor | None = None,
@@ -283,29 +299,18 @@ def _triton_norm(
     bias: Tensor | None = None,
 ) -> Any:
     """The arithmetic of the class `builtin`, on `layer`'s weights."""
-    import modelzoo.platforms.triton.norm as kernels
-
-    inputs = (x, residual, addition, layer.weight, bias)
-    if is_tracked(*inputs):
-        results = _tracked_triton_norm(builtin, layer, settings, inputs)
-    elif out is None:
-        results = kernels.normalize_anew(*inputs, settings)
-    else:
-        results = kernels.normalize(*inputs, settings, out)
-    return into(out, results[0] if residual is None else results)
-
-
-def _tracked_triton_norm(
-    builtin: type[_Norm], layer: _Norm, settings: NormSettings, inputs: tuple[Tensor | None, ...]
-) -> tuple[Tensor, ...]:
-    from modelzoo.platforms.triton.norm import normalize_anew
+    from modelzoo.platforms.triton.norm import normalize
     from modelzoo.platforms.triton.norm_backward import normalize_backward
 
-    eps, variance_width, center, weight_offset = settings[:4]
+    settings = builtin._kernel_settings(layer)
+    width, eps, variance_width, center, weight_offset = settings[:5]
+    _check_shapes(width, x, residual, addition)
+    inputs = (x, residual, addition, layer.weight, bias)
     shape: dict[str, Any] = {"variance_width": variance_width, "center": center, "weight_offset": weight_offset}
+    destination = None if is_tracked(*inputs) else out
 
     def forward(x: Tensor, residual: Any, addition: Any, weight: Any, bias: Any) -> tuple[Tensor, ...]:
-        return normalize_anew(x, residual, addition, weight, bias, settings)
+        return normalize(x, residual, addition, weight, bias, *settings[1:], destination)
 
     def backward(grads: Any, x: Tensor, residual: Any, addition: Any, weight: Any, bias: Any) -> Any:
         sum_grad = None if residual is None else grads[1]
@@ -317,4 +322,5 @@ def _tracked_triton_norm(
         terms = [term for term in (x, residual, addition) if term is not None]
         return builtin.forward_native(cast(_Norm, WithTensors(layer, weight=weight, bias=bias)), *terms)
 
-    return differentiable(forward, backward, reference, *inputs)
+    results = differentiable(forward, backward, reference, *inputs)
+    return into(out, results[0] if residual is None else results)

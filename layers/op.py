@@ -102,12 +102,12 @@ class MultiPlatformOp(Swappable):
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if name == "__class__" or name.startswith("forward_"):
+        if name == "__class__" or name.startswith(("forward_", "decline_")):
             self._pick_methods()
 
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)
-        if name.startswith("forward_"):
+        if name.startswith(("forward_", "decline_")):
             self._pick_methods()
 
     def __setstate__(self, state: dict[str, Any]) -> None:

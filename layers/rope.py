@@ -1,17 +1,18 @@
 """Rotary position embedding."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from modelzoo.layers.gradients import differentiable, is_tracked
-from modelzoo.layers.op import TritonOp, kernel, widen
+from modelzoo.layers.op import kernel, widen
+from modelzoo.layers.repeating import RepeatingOp
 from modelzoo.layers.rope_schemes import RopeScheme, read_scheme
 
 
-class RotaryEmbedding(TritonOp):
+class RotaryEmbedding(RepeatingOp):
     """Rotates queries and keys by their positions: `q, k = rope(q, k, *rope.cos_sin(positions))`.
 
     Args:
@@ -90,6 +91,9 @@ class RotaryEmbedding(TritonOp):
             *(q, k, cos, sin),
         )
         return q, k
+
+    def _launch_inputs(self) -> tuple[Hashable, tuple[Tensor, ...]]:
+        return (self.head_dim, self.rotary_dim, self.interleaved), ()
 
     def extra_repr(self) -> str:
         return f"{self.head_dim}, base={self.base}, scheme={type(self.scheme).__name__}"

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from modelzoo.imports import import_heavy
+
 _COMMANDS = {
     "generate": "continue text",
     "chat": "talk to an instruction-tuned model",
@@ -26,8 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if unknown := [item for item in rest if item.startswith("-")]:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     try:
-        from modelzoo.cli import commands
-
+        commands = import_heavy("modelzoo.cli.commands")
         getattr(commands, arguments.command)(arguments, arguments.settings + rest)
     except KeyboardInterrupt:
         return 130

@@ -11,6 +11,7 @@ from torch import nn
 
 from modelzoo.layers import MultiPlatformOp, RaggedBatch
 from modelzoo.layers.op import NATIVE
+from modelzoo.layers.repeating import RepeatingOp
 from modelzoo.models import CausalLM, Decoder
 from modelzoo.platforms import platform_for, resolve_device, strict
 from modelzoo.platforms.selection import switches
@@ -150,7 +151,7 @@ def _run_a_few_tokens(model: CausalLM) -> None:
 
 
 def _overrides_forward(layer: MultiPlatformOp) -> bool:
-    return "forward" in vars(layer) or type(layer).forward is not MultiPlatformOp.forward
+    return "forward" in vars(layer) or type(layer).forward not in (MultiPlatformOp.forward, RepeatingOp.forward)
 
 
 def _why_no_kernel(layer: MultiPlatformOp, method: str, device: torch.device) -> str:

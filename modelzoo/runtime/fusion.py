@@ -1,7 +1,6 @@
 """Which modules a fused plan may stand in for: those whose every part is known to do exactly what the plan does."""
 
 from collections.abc import Iterator
-from itertools import chain
 from typing import Any
 
 import torch
@@ -56,23 +55,16 @@ class Plan:
         self.module = module
         self._kernels = kernels
         self._patched = patched
-        self._watched: list[dict[Any, Any]] = []
-        self._contents: list[Any] | None = None
+        self._snapshot: inspection.Snapshot | None = None
         self._obstacle: str | None = None
         self._matrix: Tensor | None = None
 
     def obstacle(self) -> str | None:
         """Why the module must run itself. Code around it may change it at any step, but looking again is rare."""
-        contents = list(chain.from_iterable(map(dict.values, self._watched)))
-        if self._contents is None or list(map(id, contents)) != list(map(id, self._contents)):
+        if self._snapshot is None or not self._snapshot.is_current():
             skipped = list(self._skipped())
             self._obstacle = self._first_obstacle(skipped)
-            self._watched = [
-                namespace
-                for _, m, _ in skipped
-                for namespace in (vars(m), m._modules, m._parameters, m._forward_hooks, m._forward_pre_hooks)
-            ]
-            self._contents = list(chain.from_iterable(map(dict.values, self._watched)))
+            self._snapshot = inspection.Snapshot(module for _, module, _ in skipped if module is not None)
         return self._obstacle
 
     def _skipped(self) -> Iterator[_Skipped]:
@@ -93,7 +85,9 @@ class Plan:
     def _first_obstacle(self, skipped: list[_Skipped]) -> str | None:
         for name, module, classes in skipped:
             if type(module) not in classes:
-                return f"{name} is a {type(module).__name__}"
+                cls = type(module)
+                is_namesake = cls.__name__ in (known.__name__ for known in classes)  # Such as peft's Linear.
+                return f"{name} is of class {f'{cls.__module__}.' if is_namesake else ''}{cls.__name__}"
             if reason := inspection.interception(module, self._patched) or _unusual_setting(module, self._kernels):
                 return f"{name} {reason}"
         parameters = [(f"{name}.{key}", p) for name, m, _ in skipped for key, p in m.named_parameters(recurse=False)]

@@ -36,7 +36,8 @@ class DecodeGraphs:
         self._replays: dict[_Key, Callable[[], Tensor]] = {}
         self._warm: set[_Key] = set()
         self._recorder: GraphRecorder | None = None
-        self._recorded_state: Hashable = None
+        self._snapshot: inspection.Snapshot | None = None
+        self._recorded_switches: Hashable = None
         self._weights: list[Tensor] = []
 
     def start_call(self) -> None:
@@ -48,10 +49,9 @@ class DecodeGraphs:
 
     def _drop_if_stale(self) -> None:
         self._checked = True
-        self._user_modules = inspection.modules_with_user_code(self._model)
-        # User code can depend on anything, globals included, so its graphs last for one call.
-        if self._user_modules or self._recorded_state != self._state():
+        if self._snapshot is None or self._recorded_switches != self._switches() or not self._snapshot.is_current():
             self.drop()
+            self._user_modules = inspection.modules_with_user_code(self._model)
 
     def find(self, size: int, rules: Rules, cache_version: int) -> Callable[[], Tensor] | None:
         """What replays such a step, if it has a graph. Its result is valid until the next step."""
@@ -71,9 +71,9 @@ class DecodeGraphs:
             self.drop()
         return self._warm_up(step, key)
 
-    def _state(self) -> Hashable:
+    def _switches(self) -> Hashable:
         platform = platform_for(next(self._model.parameters()).device)
-        return platform, switches.strict, torch.backends.cuda.matmul.fp32_precision, inspection.fingerprint(self._model)
+        return platform, switches.strict, torch.backends.cuda.matmul.fp32_precision
 
     def _warm_up(self, step: Callable[[], Tensor], key: _Key) -> Tensor:
         before = inspection.python_state(self._user_modules)
@@ -89,7 +89,10 @@ class DecodeGraphs:
             recorder = platform_for(batch.cache.device).graph_recorder
             assert recorder is not None
             self._recorder = recorder(batch.cache.device)
-            self._recorded_state = None if self._user_modules else self._state()
+            self._recorded_switches = self._switches()
+            # User code can depend on anything, globals included, so with no snapshot its graphs last for one call.
+            has_user_code = self._user_modules or inspection.modules_with_user_code(self._model)
+            self._snapshot = None if has_user_code else inspection.Snapshot(self._model.modules())
             # A stream can outlive a `.to()`, and a replay must never read freed memory.
             self._weights = [tensor.detach() for tensor in (*self._model.parameters(), *self._model.buffers())]
         batch.capturing = True

@@ -1,12 +1,13 @@
 """Looking a model over, once per call, for what a replayed graph or a fused plan would skip or freeze."""
 
 import contextlib
+import operator
 import pickle
 import random
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Mapping
 from functools import cache
-from itertools import islice
+from itertools import chain, islice
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -29,6 +30,35 @@ class PatchedClasses:
 
     def __contains__(self, cls: type) -> bool:
         return not all(map(self._is_trusted, cls.__mro__))
+
+
+class Snapshot:
+    """What some modules and their classes hold, by identity, and where their tensors are. Weights may change in place.
+
+    It is quick enough to check at every call, and keeps what it saw alive.
+    """
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._modules = list(modules)
+        classes = {base for cls in set(map(type, self._modules)) for base in cls.__mro__}
+        namespaces: list[Mapping[Any, Any]] = [vars(cls) for cls in classes - {object}]
+        for m in self._modules:
+            namespaces += (vars(m), m._modules, m._parameters, m._buffers, m._forward_hooks, m._forward_pre_hooks)
+        self._views = [namespace.values() for namespace in namespaces]
+        self._contents = self._present_contents()
+        self._tensors = [value for value in self._contents if isinstance(value, Tensor)]
+        self._places = self._present_places()
+
+    def is_current(self) -> bool:
+        contents = self._present_contents()
+        same = len(contents) == len(self._contents) and all(map(operator.is_, contents, self._contents))
+        return same and self._present_places() == self._places
+
+    def _present_contents(self) -> list[Any]:
+        return [*map(type, self._modules), *chain.from_iterable(self._views)]
+
+    def _present_places(self) -> list[Hashable]:
+        return [_summary(tensor, 0) for tensor in self._tensors]
 
 
 def has_global_hook() -> bool:
@@ -66,17 +96,6 @@ def modules_with_user_code(model: nn.Module) -> list[nn.Module]:
     modules, patched = list(model.modules()), PatchedClasses()
     known = {cls for cls in set(map(type, modules)) if cls not in patched}
     return [module for module in modules if type(module) not in known or any(map(_is_foreign, _settings(module)))]
-
-
-def fingerprint(model: nn.Module) -> Hashable:
-    """Changes whenever a graph of the library's own modules would be stale. Weights may change in place."""
-    state: list[Any] = []
-    for module in model.modules():
-        state += (id(module), type(module), *map(id, module._modules.values()))
-        for value in (*module._parameters.values(), *module._buffers.values()):
-            state.append(_summary(value, 0))
-        state += [_summary(value, 0) for value in _settings(module)]
-    return tuple(state)
 
 
 def python_state(modules: list[nn.Module]) -> Hashable:

@@ -17,6 +17,8 @@ from modelzoo.layers import (
     SiluAndMul,
 )
 from modelzoo.layers.attention import check_inputs
+from modelzoo.layers.experts import check_choices
+from modelzoo.layers.moe import check_router_logits
 from modelzoo.models import Gemma2Block
 from modelzoo.platforms.fused import FusedKernels, NewToken, Norm, Pages, Rotary
 
@@ -86,7 +88,9 @@ def _activated(kernels: FusedKernels, mlp: Any, x: Tensor, norm: Norm | None) ->
 
 def _mixture(kernels: FusedKernels, moe: Any, x: Tensor, norm: Norm | None, residual: Tensor | None) -> Tensor:
     logits = kernels.product(x, moe.gate.weight, moe.gate.bias, norm=norm, dtype=torch.float32)
+    check_router_logits(logits, moe.router.top_k)
     weights, chosen = kernels.choose_experts(logits, moe.router.top_k, moe.router.renormalize)
+    check_choices(moe.experts, x, weights, chosen)
     if (shared := moe.shared_expert) is not None:
         # Each small launch comes just before a large one, whose weights arrive in the meantime.
         activated, gate, down = _activated(kernels, shared, x, norm), moe.shared_expert_gate, shared.down_proj

@@ -15,10 +15,6 @@ MAX_HEAD_DIM = 256
 #: A row and its share of the weight's gradient must fit in registers.
 MAX_NORM_BACKWARD_WIDTH = 16384
 
-#: eps; the variance's width; whether to centre; the weight's offset; whether to round before the weight; the dtypes of
-#: the output and the sum. A plain tuple, since building a named one is a measurable part of an eager call.
-NormSettings = tuple[float, int | None, bool, float, bool, torch.dtype | None, torch.dtype | None]
-
 
 def why_unusable(*inputs: object) -> str | None:
     """The reason that these kernels cannot take the floating-point tensors among `inputs`, if there is one."""

@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from modelzoo.platforms.triton.direct import repeatable
 from modelzoo.platforms.triton.functions import activate
 from modelzoo.platforms.triton.launch import as_rows, await_inputs, ceil_div, launch, operator
 
@@ -46,12 +45,11 @@ def _gated_activation(x: Tensor, grad: Tensor | None, out: Tensor, activation: s
     launch(_gated_activation_kernel, grid, x, grad, out, x.stride(0), WIDTH=width, ACTIVATION=activation, TILE=_TILE)
 
 
-@repeatable(tensors=1)
-def gated_activation(x: Tensor, activation: str) -> tuple[Tensor]:
+def gated_activation(x: Tensor, activation: str) -> Tensor:
     """`activation` ("silu", "gelu" or "gelu_tanh") of the first half of the last dimension, times the second half."""
     out = x.new_empty((*x.shape[:-1], x.shape[-1] // 2))
     _gated_activation(x, None, out, activation)
-    return (out,)
+    return out
 
 
 def gated_activation_backward(grad: Tensor, x: Tensor, activation: str) -> Tensor:

@@ -4,9 +4,6 @@ A long context is split between programs, and the last of them to finish merges 
 number of rows alone and lengths are read on the device, so a graph replays at any length.
 """
 
-# Kernels grow tuples of tiles, which Triton lets nobody annotate.
-# mypy: disable-error-code="assignment, var-annotated"
-
 import torch
 import triton
 import triton.language as tl
@@ -169,14 +166,13 @@ def _decode_kernel(
     STRIDE: tl.constexpr = KV_HEADS * HEAD_DIM
     table = block_tables + sequence * table_stride
     features = tl.arange(0, DIM_TILE)[None, :]
-    early = ()
-    for step in tl.static_range(EARLY):
-        tile = start + step * KEY_TILE + tl.arange(0, KEY_TILE)
-        early += (
-            load_keys_and_values(
-                keys, values, STRIDE, STRIDE, table, tile, tile < stop, features, BLOCK_SIZE, HEAD_DIM
-            ),
+    if EARLY:
+        tile = start + tl.arange(0, KEY_TILE)
+        written = tile < stop
+        early_keys, early_values = load_keys_and_values(
+            keys, values, STRIDE, STRIDE, table, tile, written, features, BLOCK_SIZE, HEAD_DIM
         )
+        start += KEY_TILE
     if k is not None:
         owns_token = (split == 0) & (sequence >= 0)
         block = tl.load(table + position // BLOCK_SIZE, owns_token, other=0).to(tl.int64)
@@ -205,13 +201,12 @@ def _decode_kernel(
             tl.store(keys + slot, key, fits)
             tl.store(values + slot, value, fits)
 
-    for step in tl.static_range(EARLY):
-        written = start + step * KEY_TILE + tl.arange(0, KEY_TILE) < stop
-        scores = tl.where(written[None, :], log2_scores(query, early[step][0], scale, SOFT_CAP), float("-inf"))
-        total, peak, mass = fold(scores, early[step][1], total, peak, mass)
-    if start + EARLY * KEY_TILE < stop:
+    if EARLY:
+        scores = tl.where(written[None, :], log2_scores(query, early_keys, scale, SOFT_CAP), float("-inf"))
+        total, peak, mass = fold(scores, early_values, total, peak, mass)
+    if start < stop:
         total, peak, mass = attend_range(
-            query, total, peak, mass, keys, values, STRIDE, STRIDE, table, start + EARLY * KEY_TILE, stop,
+            query, total, peak, mass, keys, values, STRIDE, STRIDE, table, start, stop,
             tl.full([HEAD_TILE], position, tl.int32), None, None, scale, SOFT_CAP, None, True, BLOCK_SIZE, HEAD_DIM,
             KEY_TILE,
         )  # fmt: skip
@@ -231,21 +226,19 @@ def _decode_kernel(
             )  # fmt: skip
 
 
-def _tiling(target: Target, programs: int, dim_tile: int, dtype: torch.dtype) -> dict[str, int]:
-    key_tile = clamp(16384 // (dim_tile * dtype.itemsize), 16, 64)
-    if dtype == torch.float32 or target.shared_memory < 128 * 1024:
-        return {"KEY_TILE": key_tile, "num_warps": 4, "num_stages": 2, "EARLY": 0}
-    if programs <= target.multiprocessors:
-        # Latency decides, so a program takes as many keys as its registers hold, and has them before its query exists.
-        return {
-            "KEY_TILE": min(16384 // dim_tile, 256),
-            "num_warps": 8 if dim_tile > 64 else 4,
-            "num_stages": 1,
-            "EARLY": 1,
-        }
-    # Small tiles let several programs share a multiprocessor and hide each other's loads. A key's address is itself
-    # loaded, from the block table, so two tiles in flight take five stages.
-    return {"KEY_TILE": key_tile, "num_warps": 2 if dim_tile <= 128 else 4, "num_stages": 5, "EARLY": 0}
+def _tiling(target: Target, programs: int, dim_tile: int, itemsize: int) -> dict[str, int]:
+    """With few programs latency decides, and with many the rate at which they read."""
+    small_tile = clamp(16384 // (dim_tile * itemsize), 16, 64)
+    # A key's address is itself loaded, from the block table, so two tiles in flight take five stages.
+    if itemsize > 2 or target.shared_memory < 128 * 1024:
+        key_tile, early, warps, stages = small_tile, False, 4, 2
+    elif programs <= target.multiprocessors:  # As many keys as the registers hold, fetched before the query exists.
+        key_tile, early, warps, stages = min(16384 // dim_tile, 256), True, 4 if dim_tile <= 64 else 8, 1
+    elif programs <= 2 * target.multiprocessors:
+        key_tile, early, warps, stages = 128 if dim_tile <= 64 else 32, True, 4, 5
+    else:  # Small tiles let several programs share a multiprocessor and hide each other's loads.
+        key_tile, early, warps, stages = small_tile, False, 2 if dim_tile <= 128 else 4, 5
+    return {"KEY_TILE": key_tile, "EARLY": early, "num_warps": warps, "num_stages": stages}
 
 
 def _splits(target: Target, programs: int) -> int:
@@ -270,6 +263,7 @@ def attend_into(
     group, dim_tile = heads // kv_heads, max(16, power_of_two(head_dim))
     head_tiles, merged_heads = ceil_div(group, _HEAD_TILE), min(power_of_two(group), _HEAD_TILE)
     programs = rows * kv_heads * head_tiles
+    tiling = _tiling(target, programs, dim_tile, q.itemsize)
     splits = _splits(target, programs) if programs <= len(pages.counters) else 1
     partials = log_masses = None
     if splits > 1:
@@ -279,7 +273,6 @@ def attend_into(
     cos, sin, interleaved = rotary or (None, None, False)
     q_weight, q_eps, q_offset, *_ = q_norm or (None, 0.0, 0.0)
     k_weight, k_eps, k_offset, *_ = k_norm or (None, 0.0, 0.0)
-    tiling = _tiling(target, programs, dim_tile, q.dtype)
     launch(
         _decode_kernel, (rows * kv_heads, splits, head_tiles),
         q, k, v, pages.keys, pages.values, out, partials, log_masses, pages.counters,

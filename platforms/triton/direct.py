@@ -1,20 +1,20 @@
 """Launching compiled kernels on NVIDIA GPUs without Triton's own lookup, which costs more than the launch."""
 
+import copy
 import threading
-from collections.abc import Callable, Hashable
-from functools import wraps
-from typing import Any, NamedTuple, TypeVar, cast
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-Launcher = TypeVar("Launcher", bound=Callable[..., tuple[Tensor, ...]])
-
 #: Triton compiles for whether each pointer and integer is a multiple of this.
 _ALIGNMENT = 16
-_MAX_REPEATS = 1024
-#: A compiled kernel's `run`, and its arguments with tensors in place of pointers.
-_Launch = tuple[Callable[..., None], list[Any]]
+#: Where a compiled kernel's `run` takes the stream: after the grid.
+_STREAM = 3
+#: torch.compile's own helpers. They check and allocate tensors in a fraction of the time that Python needs.
+_guards: Any = torch._C._dynamo.guards
 
 
 class _Compiled(NamedTuple):
@@ -24,22 +24,14 @@ class _Compiled(NamedTuple):
     constants: tuple[Any, ...]
 
 
-class _Repeat(NamedTuple):
-    """A launch that needs only new pointers."""
-
-    device: int
+class Launch(NamedTuple):
     run: Callable[..., None]
-    #: Everything that `run` takes. The stream comes fourth, after the grid.
+    #: All that `run` takes, with tensors in place of pointers.
     arguments: list[Any]
-    #: Each pointer's place in `arguments`, and in the launcher's inputs followed by its outputs.
-    pointers: list[tuple[int, int]]
-    #: The shape, strides and dtype of each.
-    outputs: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]
 
 
 class _Recording(threading.local):
-    #: While it is a list, each launch adds itself.
-    launches: list[_Launch] | None = None
+    launches: list[Launch] | None = None
 
 
 _compiled: dict[Hashable, _Compiled] = {}
@@ -51,12 +43,15 @@ def launch_directly(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], o
     traits: list[Any] = [kernel.fn, *options.items()]
     values = []
     for arg in args:
-        if isinstance(arg, Tensor):
+        if arg is None or type(arg) is float:
+            values.append(arg)
+            traits.append(arg is None)
+        elif isinstance(arg, Tensor):
             values.append(pointer := arg.data_ptr())
             traits += (arg.dtype, arg.get_device(), pointer % _ALIGNMENT == 0)
         else:
             values.append(arg)
-            traits.append((arg % _ALIGNMENT == 0, arg == 1) if type(arg) is int else type(arg))
+            traits.append((type(arg), arg % _ALIGNMENT == 0, arg == 1))
     key, grid = tuple(traits), (*grid, 1, 1)[:3]
     stream = torch._C._cuda_getCurrentRawStream(args[0].get_device())
     if (compiled := _compiled.get(key)) is None:
@@ -67,80 +62,60 @@ def launch_directly(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], o
     else:
         compiled.run(*grid, stream, *compiled.header, *values, *compiled.constants)
     if _recording.launches is not None:
-        _recording.launches.append((compiled.run, [*grid, stream, *compiled.header, *args, *compiled.constants]))
+        _recording.launches.append(Launch(compiled.run, [*grid, stream, *compiled.header, *args, *compiled.constants]))
 
 
-def repeatable(tensors: int) -> Callable[[Launcher], Launcher]:
-    """For inputs laid out as in an earlier call, skip a launcher's Python and repeat its launch with new pointers.
+@contextmanager
+def recorded_launches() -> Iterator[list[Launch]]:
+    _recording.launches = []
+    try:
+        yield _recording.launches
+    finally:
+        _recording.launches = None
 
-    The launcher takes so many tensors (or None) and then hashable settings, by position. It returns new tensors, which
-    only its launch writes. A call that copies an input or launches twice is never repeated.
+
+def repeat_of(launch: Launch, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Callable[..., Any] | None:
+    """A function that launches the same on other inputs, into new outputs, or returns None if they are not alike.
+
+    There is none if the launch read a copy of an input, or if it is unclear which input a pointer came from.
     """
-
-    def decorate(launcher: Launcher) -> Launcher:
-        repeats: dict[Hashable, _Repeat | None] = {}
-
-        @wraps(launcher)
-        def call(*args: Any) -> tuple[Tensor, ...]:
-            if torch.compiler.is_compiling() or not args[0].is_cuda:
-                return launcher(*args)
-            key, pointers = args[tensors:], []
-            for x in args[:tensors]:
-                if x is None:
-                    pointers.append(0)
-                    key += (None,)
-                else:
-                    pointers.append(pointer := x.data_ptr())
-                    key += (x.shape, x.stride(), x.dtype, x.get_device(), pointer % _ALIGNMENT)
-            repeat = repeats.get(key)
-            if repeat is None or repeat.device != torch._C._cuda_getDevice():
-                return launcher(*args) if key in repeats else learn(key, args, pointers)
-            device, run, arguments, places, layouts = repeat
-            outputs = ()
-            for layout in layouts:
-                output = _empty_strided(*layout)
-                pointers.append(output.data_ptr())
-                outputs += (output,)  # type: ignore[assignment]
-            arguments = arguments.copy()
-            arguments[3] = torch._C._cuda_getCurrentRawStream(device)
-            for place, source in places:
-                arguments[place] = pointers[source]
-            run(*arguments)
-            return outputs
-
-        def learn(key: Hashable, args: tuple[Any, ...], pointers: list[int]) -> tuple[Tensor, ...]:
-            launches: list[_Launch] = []
-            _recording.launches = launches
-            try:
-                outputs = launcher(*args)
-            finally:
-                _recording.launches = None
-            pointers += [output.data_ptr() for output in outputs]
-            # Where two inputs are one tensor, nothing shows which of them a pointer came from.
-            if len(set(pointers) - {0}) == len(pointers) - pointers.count(0):
-                if len(repeats) == _MAX_REPEATS:
-                    repeats.clear()
-                repeats[key] = _as_repeat(launches[0], pointers, outputs) if len(launches) == 1 else None
-            return outputs
-
-        return cast(Launcher, call)
-
-    return decorate
-
-
-def _as_repeat(launch: _Launch, pointers: list[int], outputs: tuple[Tensor, ...]) -> _Repeat | None:
-    run, arguments = launch
-    used = {place: arg.data_ptr() for place, arg in enumerate(arguments) if isinstance(arg, Tensor)}
-    if 0 in used.values() or not set(used.values()) <= set(pointers):
+    launch = _unwrapped(launch)
+    pointers = [tensor.data_ptr() for tensor in (*inputs, *outputs)]
+    used = {place: arg.data_ptr() for place, arg in enumerate(launch.arguments) if isinstance(arg, Tensor)}
+    if sorted(used.values()) != sorted(set(pointers)) or len(used) != len(pointers):
         return None
-    return _Repeat(
-        outputs[0].get_device(),
-        run,
-        [None if place in used else arg for place, arg in enumerate(arguments)],
-        [(place, pointers.index(pointer)) for place, pointer in used.items()],
-        [(tuple(output.shape), output.stride(), output.dtype) for output in outputs],
-    )
+    if any(pointer % _ALIGNMENT for pointer in pointers):
+        return None
+    places = sorted(used, key=lambda place: pointers.index(used[place]))
+    input_places = tuple(zip(range(len(inputs)), places, strict=False))
+    layouts = [(p, tuple(t.shape), t.stride(), t.dtype) for p, t in zip(places[len(inputs) :], outputs, strict=True)]
+    template = [None if place in used else arg for place, arg in enumerate(launch.arguments)]
+    are_alike = _guards.TensorGuards(*inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    device, run, allocate = inputs[0].get_device(), launch.run, _guards._empty_strided_cuda
+    current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+
+    def repeat(tensors: tuple[Tensor, ...]) -> list[Tensor] | None:
+        if not are_alike(*tensors) or current_device() != device:
+            return None
+        arguments, results = template.copy(), []
+        for index, place in input_places:
+            arguments[place] = pointer = tensors[index].data_ptr()
+            if pointer % _ALIGNMENT:
+                return None
+        for place, shape, strides, dtype in layouts:
+            results.append(result := allocate(shape, strides, dtype))
+            arguments[place] = result.data_ptr()
+        arguments[_STREAM] = current_stream(device)
+        run(*arguments)
+        return results
+
+    return repeat
 
 
-#: torch.compile's own allocator, on the current device: half the cost of `torch.empty_like`.
-_empty_strided = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+def _unwrapped(launch: Launch) -> Launch:
+    """The call that Triton's Python launcher makes to its compiled one, in the versions that pass arguments flat."""
+    probe: Any = copy.copy(launch.run)
+    inner = Launch(probe.launch, [])
+    probe.launch = lambda *arguments: inner.arguments.extend(arguments)
+    probe(*launch.arguments)
+    return inner if any(isinstance(argument, Tensor) for argument in inner.arguments) else launch

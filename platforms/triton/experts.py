@@ -124,7 +124,7 @@ def run_experts_backward(
     projected, activated_grad = x.new_zeros((pairs, 2 * width)), x.new_zeros((pairs, width))
     grouped_product(x, gate_up, projected, *groups, None)
     grouped_product(grad, down.mT, activated_grad, *groups, None)
-    (activated,), pair_weights = gated_activation(projected, activation), weights.reshape(pairs, 1)
+    activated, pair_weights = gated_activation(projected, activation), weights.reshape(pairs, 1)
     weights_grad = (activated_grad.float() * activated).sum(-1).view(weights.shape)
     projected_grad = gated_activation_backward(activated_grad * pair_weights, projected, activation)
 

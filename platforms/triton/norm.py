@@ -1,12 +1,11 @@
 """One kernel for every norm: RMS or centred, with an optional residual sum before it."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from modelzoo.platforms.fused import Norm
-from modelzoo.platforms.triton import NormSettings
-from modelzoo.platforms.triton.direct import repeatable
 from modelzoo.platforms.triton.launch import (
     as_rows,
     ceil_div,
@@ -159,14 +158,19 @@ def normalize(
     addition: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
-    settings: NormSettings,
-    out: Tensor | None = None,
+    eps: float,
+    variance_width: int | None,
+    center: bool,
+    weight_offset: float,
+    round_first: bool,
+    out_dtype: torch.dtype | None,
+    sum_dtype: torch.dtype | None,
+    out: Tensor | None,
 ) -> tuple[Tensor, ...]:
     """Normalise `(x + residual) + addition` over its last dimension. Returns that, and the sum if there is one.
 
     `out` is used where its layout and dtype allow; otherwise the result is a new tensor.
     """
-    eps, variance_width, center, weight_offset, round_first, out_dtype, sum_dtype = settings
     out_dtype = out_dtype or x.dtype
     if out is None or out.shape != x.shape or out.dtype != out_dtype or not out.is_contiguous():
         out = x.new_empty(x.shape, dtype=out_dtype)
@@ -178,10 +182,6 @@ def normalize(
         x, residual, addition, weight, bias, out, sum_out, eps, variance_width, center, weight_offset, round_first
     )
     return (out,) if sum_out is None else (out, sum_out)
-
-
-#: Without `out`.
-normalize_anew = repeatable(tensors=5)(normalize)
 
 
 def normed(x: Tensor, norm: Norm) -> Tensor:

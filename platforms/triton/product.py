@@ -254,9 +254,9 @@ def _product_kernel(
     tl.store(out + results, total + skipped, live)
 
 
-def _one_row_tiling(lines: int, inputs: int, itemsize: int) -> dict[str, int]:
-    """About four steps along four lines, which fill 64 registers a thread. The warps just span a tile."""
-    tile = clamp(power_of_two(inputs // 4 + 1) // 2, 256, 2048)
+def _one_row_tiling(inputs: int, summed: int, itemsize: int) -> dict[str, int]:
+    """At least four steps along four lines, the first of which fill 64 registers a thread. The warps span one tile."""
+    tile = clamp(min(power_of_two(inputs * summed // 4 + 1) // 2, power_of_two(inputs)), 256, 2048)
     return {"ROW_TILE": 1, "LINES": 4, "SLICES": 1, "TILE": tile, "EARLY": 8 // itemsize, "num_warps": tile // 256}
 
 
@@ -265,11 +265,12 @@ def _several_rows_tiling(target: Target, rows: int, lines: int, inputs: int, ite
     row_tile = max(power_of_two(rows), 8)
     roomy = itemsize == 2 and target.shared_memory > 200 * 1024
     tile = clamp(power_of_two(inputs) // 4, 16, 128 if roomy else 32)
-    if row_tile > 16 and lines >= 64 * target.multiprocessors:
-        shape = {"LINES": 64, "SLICES": 1, "EARLY": 0, "num_stages": 4}
-    else:
-        shape = {"LINES": 16, "SLICES": 4, "EARLY": 0, "num_stages": 5 if row_tile == 8 else 4}
-    return {"ROW_TILE": row_tile, "TILE": tile, "num_warps": 4, **shape}
+    wide = lines >= 64 * target.multiprocessors
+    slices = 1 if wide else 4
+    return {
+        "ROW_TILE": row_tile, "LINES": 64 // slices, "SLICES": slices, "TILE": tile,
+        "EARLY": min(2 if row_tile <= 16 else 0, ceil_div(inputs, slices * tile)), "num_warps": 4, "num_stages": 4,
+    }  # fmt: skip
 
 
 def norm_for_products(x: Tensor, norm: Norm) -> tuple[Tensor, Norm | None]:
@@ -299,13 +300,15 @@ def product(
     chosen, shares = routing or (None, None)
     if chosen is not None:
         rows = chosen.numel() if shares is None else len(chosen)
+    if gated and lines % 2:
+        raise ValueError(f"A gated activation needs an even number of outputs, not {lines}.")
     shape = (rows, lines // 2 if gated else lines)
     expected = ((weight, (*weight.shape[:-1], inputs)), (bias, (lines,)), (gate, (rows, 1)), (residual, shape))
     for tensor, wanted in (*expected, (norm and norm.weight, (inputs,)), (norm and norm.bias, (inputs,))):
         if tensor is not None and tensor.shape != wanted:
             raise ValueError(f"A product of {tuple(x.shape)} needs {wanted} where it was given {tuple(tensor.shape)}.")
     if rows == 1 or routing is not None:
-        tiling = _one_row_tiling(lines, inputs, weight.itemsize)
+        tiling = _one_row_tiling(inputs, 1 if shares is None else shares.shape[1], weight.itemsize)
     else:
         tiling = _several_rows_tiling(target_of(x.device), rows, lines, inputs, weight.itemsize)
     out = x.new_empty(shape, dtype=dtype) if out is None else out

@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from modelzoo.platforms.triton.direct import repeatable
 from modelzoo.platforms.triton.launch import as_rows, await_inputs, ceil_div, launch, operator, power_of_two
 
 
@@ -95,7 +94,6 @@ def _rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_out: Tensor, k_out
     )  # fmt: skip
 
 
-@repeatable(tensors=4)
 def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> tuple[Tensor, Tensor]:
     """Rotate `q` and `k`, `[..., heads, head_dim]`, by the angles `[..., pairs]`. Other features are copied."""
     q_out, k_out = q.new_empty(q.shape), k.new_empty(k.shape)

@@ -9,7 +9,7 @@ from torch import nn
 import modelzoo
 from benchmarks.shapes import SHAPES
 from modelzoo import Engine
-from modelzoo.layers import GeluAndMul, LayerNorm, Linear, MoE, RMSNorm, RotaryEmbedding, SiluAndMul
+from modelzoo.layers import Experts, GeluAndMul, LayerNorm, Linear, MoE, RMSNorm, RotaryEmbedding, SiluAndMul
 from modelzoo.models import DecoderBlock, Gemma2Block, LlamaBlock
 from modelzoo.platforms import current_platform, use_platform
 from modelzoo.runtime import fusion
@@ -17,6 +17,7 @@ from modelzoo.runtime.options import Rules
 from modelzoo.runtime.sampler import Sampler
 from tests.families import FAMILIES, fields_of
 from tests.support import (
+    DEVICE,
     DTYPES,
     ON_GPU,
     TOLERANCE,
@@ -163,10 +164,10 @@ CHANGES = {
     "has a patched forward": lambda block: setattr(block.mlp, "forward", torch.sin),
     "has a patched forward_native": lambda block: setattr(block.input_layernorm, "forward_native", torch.sin),
     "has a patched act_fn": replace_activation,
-    "is a Shifted": lambda block: setattr(block.input_layernorm, "__class__", Shifted),
-    "is a Skipping": lambda block: setattr(block, "__class__", Skipping),
-    "mlp is a Identity": lambda block: setattr(block, "mlp", nn.Identity()),
-    "is a ParametrizedLinear": lambda block: nn.utils.parametrize.register_parametrization(
+    "is of class Shifted": lambda block: setattr(block.input_layernorm, "__class__", Shifted),
+    "is of class Skipping": lambda block: setattr(block, "__class__", Skipping),
+    "mlp is of class Identity": lambda block: setattr(block, "mlp", nn.Identity()),
+    "is of class ParametrizedLinear": lambda block: nn.utils.parametrize.register_parametrization(
         block.mlp.down_proj, "weight", Doubled()
     ),
     "weight is not a plain": lambda block: setattr(
@@ -249,6 +250,22 @@ def test_an_engine_follows_changes_between_calls(fused):
     check(model, engine)
     block.input_layernorm.shift = -2.0
     check(model, engine)
+
+
+@pytest.mark.parametrize(
+    ("family", "spoil", "message"),
+    [
+        ("qwen3", lambda block: setattr(block.self_attn, "k_norm", RMSNorm(8)), "width 8"),
+        ("mixtral", lambda block: setattr(block.mlp.router, "top_k", 6), "at least 6 experts"),
+        ("mixtral", lambda block: setattr(block.mlp, "experts", Experts(5, 40, 8)), "Experts take"),
+        ("llama", lambda block: setattr(block.mlp, "gate_up_proj", Linear(48, 145)), "even"),
+    ],
+)
+def test_modules_that_do_not_fit_together_are_an_error_with_no_prefill_to_find_it(family, spoil, message):
+    model = tiny_model(family, num_hidden_layers=1)
+    spoil(model.model.layers[0])
+    with pytest.raises(ValueError, match=message):
+        Engine(model.to(DEVICE)).generate([1], max_new_tokens=1)
 
 
 def published(shape):
