@@ -88,7 +88,7 @@ def _paged(layer: Attention, sequences: int, cached: int, new: int) -> tuple[Ten
     cache[layer].keys.normal_()
     cache[layer].values.normal_()
     batch = RaggedBatch(cache, sequences * new, sequences, cached + new)
-    for table in torch.randperm(cache.num_blocks).view(sequences, blocks).tolist():
+    for table in torch.randperm(sequences * blocks).view(sequences, blocks).tolist():
         batch.insert_sequence([0] * new, [table], cached_length=cached)
     batch.finalize()
     q, k, v = (_random(sequences * new, heads, HEAD_DIM) for heads in (HEADS, KV_HEADS, KV_HEADS))

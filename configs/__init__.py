@@ -57,6 +57,8 @@ class EngineConfig:
     max_batch_sequences: int = 256
     kv_cache_tokens: int | None = None
     memory_share: float = 0.8
+    #: Unset, only an interactive chat keeps it.
+    keep_prefix_cache: bool | None = None
     progress: bool = True
 
 

@@ -238,8 +238,9 @@ class RaggedBatch:
         for index, span in enumerate(self._sequences):
             for group, blocks in enumerate(span.blocks):
                 tables[group, index, : len(blocks)] = blocks
-        if tables.size and not 0 <= tables.min() <= tables.max() < self.cache.num_blocks:
-            raise ValueError(f"A block table names a block outside the cache, which has {self.cache.num_blocks}.")
+        for table, num_blocks in zip(tables, self.cache.num_blocks, strict=True):
+            if table.size and not 0 <= table.min() <= table.max() < num_blocks:
+                raise ValueError(f"A block table names a block outside the cache, which has {num_blocks}.")
         lengths = np.fromiter(chain.from_iterable(span[:4] for span in self._sequences), np.int32).reshape(-1, 4).T
         starts, new_lengths, cached_lengths, prompt_lengths = lengths
         owners = np.repeat(np.arange(len(starts)), new_lengths)

@@ -47,10 +47,11 @@ class PagedKVCache:
         layers = list(layers)
         example = torch.empty(0, device=device, dtype=dtype)
         self.device, self.dtype = example.device, example.dtype
-        self.num_blocks = num_blocks
         self.block_size = block_size
         #: The sliding window of each group; None for full attention.
         self.windows = list(dict.fromkeys(layer.sliding_window for layer in layers)) or [None]
+        #: For each group.
+        self.num_blocks = [num_blocks] * len(self.windows)
         self._storage = {layer: [self._allocate(layer, self.windows.index(layer.sliding_window))] for layer in layers}
         self._visits: dict[Attention, int] | None = None
 
@@ -74,28 +75,30 @@ class PagedKVCache:
             self._storage[layer].append(self._allocate(layer, latest.group))
         return self._storage[layer][visit]
 
-    @property
-    def bytes_per_block(self) -> int:
-        features = sum(cache.keys.shape[1:].numel() for caches in self._storage.values() for cache in caches)
+    def bytes_per_block(self, group: int) -> int:
+        features = sum(cache.keys.shape[1:].numel() for cache in self._caches_of(group))
         return 2 * features * self.block_size * self.dtype.itemsize
 
-    def grow(self, num_blocks: int) -> None:
-        """Extend to `num_blocks`, keeping the contents. Tensors move one at a time, so the peak is barely higher."""
-        kept = self.num_blocks * self.block_size
+    def grow(self, num_blocks: int, group: int = 0) -> None:
+        """Extend a group, keeping its contents. Tensors move one at a time, so the peak is barely higher."""
+        kept = self.num_blocks[group] * self.block_size
 
         def extended(old: Tensor) -> Tensor:
             new = old.new_empty((num_blocks * self.block_size, *old.shape[1:]))
-            new[:kept] = old[:kept]
+            if kept:
+                new[:kept] = old[:kept]
             return new
 
-        for caches in self._storage.values():
-            for cache in caches:
-                cache.keys = extended(cache.keys)
-                cache.values = extended(cache.values)
-        self.num_blocks = num_blocks
+        for cache in self._caches_of(group):
+            cache.keys = extended(cache.keys)
+            cache.values = extended(cache.values)
+        self.num_blocks[group] = num_blocks
+
+    def _caches_of(self, group: int) -> list[LayerCache]:
+        return [cache for caches in self._storage.values() for cache in caches if cache.group == group]
 
     def _allocate(self, layer: Attention, group: int) -> LayerCache:
-        shape = (self.num_blocks * self.block_size, layer.num_kv_heads, layer.head_dim)
+        shape = (self.num_blocks[group] * self.block_size, layer.num_kv_heads, layer.head_dim)
         keys = torch.empty(shape, device=self.device, dtype=self.dtype)
         return LayerCache(keys, torch.empty_like(keys), group)
 

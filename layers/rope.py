@@ -49,17 +49,22 @@ class RotaryEmbedding(RepeatingOp):
         if name in ("base", "scheme", "rotary_dim") and "inv_freq" in vars(self):
             self.inv_freq = self.scheme.frequencies(self.base, self.rotary_dim)
 
+    def frequencies_on(self, device: torch.device) -> Tensor:
+        """`inv_freq`, which from now on stays on `device`."""
+        frequencies = self.inv_freq
+        if frequencies.device != device:
+            frequencies = frequencies.to(device)
+            if not (torch.compiler.is_compiling() or frequencies.is_meta or isinstance(self.inv_freq, nn.Parameter)):
+                self.inv_freq = frequencies
+        return frequencies
+
     def cos_sin(self, positions: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Cos and sin in fp32, `[*positions.shape, rotary_dim // 2]`.
 
         The dynamic and longrope schemes pick frequencies by `lengths`, one per position. Without it, every position
         takes the length of the longest sequence, as in transformers.
         """
-        frequencies = self.inv_freq
-        if frequencies.device != positions.device:
-            frequencies = frequencies.to(positions.device)
-            if not (torch.compiler.is_compiling() or positions.is_meta or isinstance(self.inv_freq, nn.Parameter)):
-                self.inv_freq = frequencies
+        frequencies = self.frequencies_on(positions.device)
         if self.scheme.depends_on_length:
             if lengths is None:
                 lengths = positions.max() + 1 if positions.numel() else positions

@@ -28,6 +28,11 @@ class RopeScheme:
         return frequencies
 
     @property
+    def fixed_up_to(self) -> float:
+        """All sequences up to this length have the same frequencies."""
+        return 0 if self.depends_on_length else math.inf
+
+    @property
     def amplitude(self) -> float:
         """The factor on cos and sin."""
         return 1.0
@@ -60,6 +65,10 @@ class DynamicScheme(RopeScheme):
         growth = self.factor * lengths.float() / self.max_position_embeddings - (self.factor - 1)
         stretched = base_frequencies(base * growth ** (rotary_dim / (rotary_dim - 2)), rotary_dim, lengths.device)
         return torch.where(lengths > self.max_position_embeddings, stretched, frequencies)
+
+    @property
+    def fixed_up_to(self) -> float:
+        return self.max_position_embeddings
 
     def context_length(self, max_position_embeddings: int) -> int:
         return int(max_position_embeddings * max(self.factor, 1))
@@ -151,6 +160,10 @@ class LongRopeScheme(_ExtendedScheme):
 
     def at_length(self, frequencies: Tensor, lengths: Tensor, base: float) -> Tensor:
         return torch.where(lengths > self.original_max_position_embeddings, frequencies[1], frequencies[0])
+
+    @property
+    def fixed_up_to(self) -> float:
+        return self.original_max_position_embeddings
 
     @property
     def amplitude(self) -> float:

@@ -148,7 +148,7 @@ def paged_batch(layer, spans, dtype, block_size=16, pad_to=None):
     """A batch of (cached, new) lengths over shuffled blocks. Cached slots are random, and all the others are NaN."""
     counts = [-(-(cached + new) // block_size) for cached, new in spans]
     cache = PagedKVCache([layer], sum(counts) + 2, block_size, device=DEVICE, dtype=dtype)
-    tables = [table.tolist() for table in torch.randperm(cache.num_blocks)[: sum(counts)].split(counts)]
+    tables = [table.tolist() for table in torch.randperm(cache.num_blocks[0])[: sum(counts)].split(counts)]
     longest = max((cached + new for cached, new in spans), default=1)
     batch = RaggedBatch(cache, pad_to or sum(new for _, new in spans), len(spans) + 3, longest)
     for (cached, new), table in zip(spans, tables, strict=True):
@@ -165,7 +165,7 @@ def decode_batch(model, cached_lengths, pad_to=None, block_size=16):
     """One new token for each of these sequences. Their cached keys and values are random, and other slots NaN."""
     counts = [cached // block_size + 1 for cached in cached_lengths]
     cache = empty_cache_for(model, block_size, sum(counts) + 1)
-    tables = [table.tolist() for table in torch.randperm(cache.num_blocks)[1:].split(counts)]
+    tables = [table.tolist() for table in torch.randperm(cache.num_blocks[0])[1:].split(counts)]
     rows = pad_to or len(counts)
     batch = RaggedBatch(cache, rows, rows, max(cached_lengths) + 1)
     for cached, table in zip(cached_lengths, tables, strict=True):

@@ -31,6 +31,7 @@ def chat(arguments: Namespace, overrides: Sequence[str]) -> None:
     settings = _settings(arguments, overrides)
     system = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
     if not (arguments.prompt or arguments.input or arguments.output) and sys.stdin.isatty():
+        settings["engine"].setdefault("keep_prefix_cache", True)
         return _converse(_engine(settings), system, settings["sampling"])
     records = read_records(arguments)
     turns = [record.get("messages") or [{"role": "user", "content": record["prompt"]}] for record in records]

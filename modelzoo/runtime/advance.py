@@ -22,7 +22,7 @@ def read_report(report: Tensor) -> tuple[list[int], list[float]]:
 class Advance(TritonOp):
     """Moves each sequence of a decode batch on by its new token, and returns their report.
 
-    Only the batch's device tensors change, and they are right only while every sequence stays within its block.
+    Only the batch's device tensors change, and a sequence that enters a new block must still be given it.
     """
 
     def forward_native(self, logprobs: Tensor, tokens: Tensor, batch: RaggedBatch) -> Tensor:

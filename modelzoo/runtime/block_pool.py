@@ -1,71 +1,168 @@
-"""Who may use which block of the cache, and how large the cache is."""
+"""Who uses which block of the cache, which blocks hold a prefix worth finding again, and how large the cache is."""
 
 import math
-from collections.abc import Sequence, Set
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from modelzoo.layers import PagedKVCache
 from modelzoo.platforms import platform_for
 
 
-class BlockPool:
-    """Hands out a cache's blocks. The cache grows with demand, up to a number of tokens or a share of free memory."""
+@dataclass(frozen=True)
+class Limits:
+    block_size: int
+    max_batch_tokens: int
+    max_batch_sequences: int
+    kv_cache_tokens: int | None
+    memory_share: float
+    context_length: int
 
-    def __init__(self, cache: PagedKVCache, max_tokens: int | None, memory_share: float) -> None:
-        self.cache = cache
-        self._max_tokens = max_tokens
-        self._memory_share = memory_share
-        #: Counts the times that the cache's tensors have moved.
-        self.version = 0
-        self.reset()
 
-    def reset(self, held: Set[int] = frozenset()) -> None:
-        """Take back every block but those in `held`."""
-        self._never_used_from = max(held, default=-1) + 1
-        self._returned = [block for block in range(self._never_used_from) if block not in held]
-        self._limit: int | None = None
+class BlockGroup:
+    """The blocks of one cache group. A named block may have several users, and keeps its contents while it can."""
+
+    def __init__(self, index: int, window: int | None) -> None:
+        self.index = index
+        self.window = window
+        self.size = 0
+        self.reset(())
+
+    def reset(self, held: Iterable[int]) -> None:
+        """Forget every name, and take back every block but those `held`, which lists a block once per user."""
+        users = Counter(held)
+        self._never_used_from = max(users, default=-1) + 1
+        self._blank = [block for block in range(self._never_used_from) if block not in users]
+        self._other_users = users - Counter(users.keys())
+        self._names: dict[int, bytes] = {}
+        self.named: dict[bytes, int] = {}
+        #: Named blocks that nobody uses, in the order in which they will be overwritten.
+        self._idle: OrderedDict[int, None] = OrderedDict()
+
+    @property
+    def num_blank(self) -> int:
+        return len(self._blank) + self.size - self._never_used_from
 
     @property
     def num_free(self) -> int:
-        return len(self._returned) + self.cache.num_blocks - self._never_used_from
+        return self.num_blank + len(self._idle)
+
+    def take(self, count: int) -> list[int]:
+        blocks = [self._blank.pop() for _ in range(min(count, len(self._blank)))]
+        first = self._never_used_from
+        self._never_used_from = min(first + count - len(blocks), self.size)
+        blocks += range(first, self._never_used_from)
+        while len(blocks) < count:
+            block, _ = self._idle.popitem(last=False)
+            del self.named[self._names.pop(block)]
+            blocks.append(block)
+        return blocks
+
+    def name(self, block: int, name: bytes) -> None:
+        if name not in self.named and block not in self._names:
+            self.named[name], self._names[block] = block, name
+
+    def share(self, name: bytes) -> int:
+        """Become a user of the block with this name."""
+        block = self.named[name]
+        if block in self._idle:
+            del self._idle[block]
+        else:
+            self._other_users[block] += 1
+        return block
+
+    def give_back(self, blocks: Sequence[int]) -> None:
+        """Of those that are named, the first is overwritten first."""
+        if not self._names and not self._other_users:
+            self._blank += blocks
+            return
+        for block in blocks:
+            if block in self._other_users:
+                self._other_users[block] -= 1
+                if not self._other_users[block]:
+                    del self._other_users[block]
+            elif block in self._names:
+                self._idle[block] = None
+            else:
+                self._blank.append(block)
+
+    def forget_idle(self) -> None:
+        for block in self._idle:
+            del self.named[self._names.pop(block)]
+        self._blank += self._idle
+        self._idle.clear()
+
+
+class BlockPool:
+    """Hands out a cache's blocks. Each group grows with demand, up to a number of tokens or a share of free memory."""
+
+    def __init__(self, cache: PagedKVCache, limits: Limits) -> None:
+        self._limits = limits
+        #: Counts the times that the cache's tensors have moved.
+        self.version = 0
+        self.replace(cache)
+
+    def replace(self, cache: PagedKVCache) -> None:
+        """Start again with an empty cache."""
+        self.cache = cache
+        self.groups = [BlockGroup(index, window) for index, window in enumerate(cache.windows)]
+        self.forget_free_memory()
+
+    def forget_free_memory(self) -> None:
+        """Ask the device again when a limit is next needed."""
+        self._max_sizes: list[int] | None = None
 
     def blocks_for(self, tokens: int) -> int:
         return math.ceil(tokens / self.cache.block_size)
 
-    def fit(self, tokens: int) -> int:
-        """The smaller of `tokens` and what the cache can grow to hold."""
-        if self.blocks_for(tokens) <= self.cache.num_blocks:
-            return tokens
-        return min(tokens, self._max_blocks() * self.cache.block_size)
+    def fit(self, tokens: int, *, slides: bool) -> int:
+        """The smaller of `tokens` and the longest sequence that the cache can grow to serve."""
+        for group in self.groups:
+            needed = self.blocks_for(tokens)
+            if slides and group.window is not None:
+                needed = min(needed, self.blocks_for(group.window) + 1)
+            if self.reachable(group, needed) < needed:
+                tokens = self.reachable(group, needed) * self.cache.block_size
+        return tokens
 
-    def make_free(self, count: int) -> bool:
-        """Grow the cache towards having `count` free blocks. Returns whether it has them."""
-        size = self.cache.num_blocks
-        if count > self.num_free and size < self._max_blocks():
+    def reachable(self, group: BlockGroup, size: int) -> int:
+        """The smaller of `size` and what the group can grow to."""
+        if size <= group.size:
+            return size
+        if self._max_sizes is None:
+            self._max_sizes = self._affordable_sizes()
+        return min(size, max(group.size, self._max_sizes[group.index]))
+
+    def make_free(self, group: BlockGroup, count: int, *, spare_named: bool = False) -> bool:
+        """Grow the group towards having `count` free blocks, or blank ones. Returns whether so many are free."""
+        if (missing := count - (group.num_blank if spare_named else group.num_free)) > 0:
             # By half at least, since each move means recording the graphs again.
-            self._grow(min(max(size + count - self.num_free, size + size // 2), self._max_blocks()))
-        return count <= self.num_free
+            size = self.reachable(group, group.size + max(missing, group.size // 2))
+            if size > group.size:
+                self._grow(group, size)
+        return count <= group.num_free
 
-    def take(self, count: int) -> list[int]:
-        reused = [self._returned.pop() for _ in range(min(count, len(self._returned)))]
-        first = self._never_used_from
-        self._never_used_from += count - len(reused)
-        return [*reused, *range(first, self._never_used_from)]
+    def _affordable_sizes(self) -> list[int]:
+        limits, cache = self._limits, self.cache
+        if limits.kv_cache_tokens is not None:
+            return [self.blocks_for(limits.kv_cache_tokens)] * len(self.groups)
+        costs = [max(cache.bytes_per_block(group.index), 1) for group in self.groups]
+        held = sum(cost * group.size for cost, group in zip(costs, self.groups, strict=True))
+        budget = int(limits.memory_share * (platform_for(cache.device).free_memory(cache.device) + held))
+        # A windowed group has use for only so much, and leaves the rest of its share to the others.
+        sizes, cost_of_rest = [0] * len(costs), sum(costs)
+        for group in sorted(self.groups, key=lambda group: group.window or math.inf):
+            size = budget // cost_of_rest
+            if group.window is not None:
+                windows = limits.max_batch_sequences * (group.window + 2 * limits.block_size)
+                size = min(size, self.blocks_for(max(windows + limits.max_batch_tokens, limits.context_length)))
+            sizes[group.index] = size
+            budget, cost_of_rest = budget - size * costs[group.index], cost_of_rest - costs[group.index]
+        return sizes
 
-    def give_back(self, blocks: Sequence[int]) -> None:
-        self._returned.extend(reversed(blocks))
-
-    def _max_blocks(self) -> int:
-        if self._max_tokens is not None:
-            return self.blocks_for(self._max_tokens)
-        if self._limit is None:
-            cache = self.cache
-            affordable = platform_for(cache.device).free_memory(cache.device) // max(cache.bytes_per_block, 1)
-            self._limit = max(cache.num_blocks, int(self._memory_share * (affordable + cache.num_blocks)))
-        return self._limit
-
-    def _grow(self, num_blocks: int) -> None:
-        had_memory = self.cache.num_blocks > 0
+    def _grow(self, group: BlockGroup, size: int) -> None:
         self.version += 1
-        self.cache.grow(num_blocks)
-        if had_memory:
+        self.cache.grow(size, group.index)
+        if group.size:
             platform_for(self.cache.device).release_memory()
+        group.size = size

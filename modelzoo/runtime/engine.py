@@ -13,13 +13,14 @@ from modelzoo.models import from_pretrained
 from modelzoo.models.saving import Origin
 from modelzoo.platforms import platform_for
 from modelzoo.runtime import protocol
+from modelzoo.runtime.block_pool import Limits
 from modelzoo.runtime.generating import GenerationLoop, GenerationRequest, seed_for
 from modelzoo.runtime.options import Options, Sampling, integer, number, report_unapplied, resolve
 from modelzoo.runtime.prompts import Conversation, Prompt, PromptEncoder, is_conversation
 from modelzoo.runtime.results import Generation, Score, TextChunk
 from modelzoo.runtime.scoring import ScoringRequest, run_scoring
 from modelzoo.runtime.text import Detokenizer, GrowingText
-from modelzoo.runtime.workspace import Limits, Workspace
+from modelzoo.runtime.workspace import Workspace
 
 _MODEL_ARGUMENTS = ("device", "dtype", "parts", "overrides", "revision")
 
@@ -35,6 +36,7 @@ class Engine:
         max_batch_sequences: the most requests in one step.
         kv_cache_tokens: the most tokens that the cache may grow to hold.
         memory_share: without `kv_cache_tokens`, the share of the device's free memory that it may grow to take.
+        keep_prefix_cache: let a call reuse the prefixes that earlier calls computed, and not only its own.
         progress: show a progress bar, on a terminal, for calls that last more than two seconds.
     """
 
@@ -48,6 +50,7 @@ class Engine:
         max_batch_sequences: int = 256,
         kv_cache_tokens: int | None = None,
         memory_share: float = 0.8,
+        keep_prefix_cache: bool = False,
         progress: bool = True,
     ) -> None:
         protocol.check_runnable(model)
@@ -63,11 +66,12 @@ class Engine:
             integer("max_batch_sequences", max_batch_sequences, 1),
             None if kv_cache_tokens is None else integer("kv_cache_tokens", kv_cache_tokens, 1),
             number("memory_share", memory_share, 0, 1),
+            protocol.context_length_of(model),
         )
         self.progress = progress
         self._encoder = PromptEncoder(tokenizer, protocol.vocab_size_of(model))
         self._detokenizer = None if tokenizer is None else Detokenizer(tokenizer)
-        self._workspace = Workspace(model, limits)
+        self._workspace = Workspace(model, limits, keep_prefix_cache)
 
     @classmethod
     def from_pretrained(cls, source: str | os.PathLike[str], **arguments: Any) -> Self:
@@ -132,7 +136,7 @@ class Engine:
                 return run_scoring(self._workspace.runner, scheduler, requests, bar.update)
 
     def reset_cache(self) -> None:
-        """Give the memory of the cache and the graphs back to the device. The next call takes what it needs again."""
+        """Forget every kept prefix, and give the memory of the cache and the graphs back to the device."""
         with self._workspace.turn():
             self._workspace.clear()
 
@@ -195,7 +199,7 @@ class Engine:
     def _max_lengths(self, requests: list[tuple[int, int]]) -> list[int]:
         """How long each request, given as (length, new tokens wanted), may become. Refuses one that cannot start."""
         context = protocol.context_length_of(self._model)
-        capacity = self._workspace.pool.fit(min(context, max(map(sum, requests), default=0)))
+        capacity = self._workspace.fit(min(context, max(map(sum, requests), default=0)))
         for index, (length, new_tokens) in enumerate(requests):
             needed = length + (new_tokens > 0)
             problem = f"Prompt {index} has {length} tokens{' and needs room for one more' if new_tokens else ''}, but"

@@ -18,7 +18,7 @@ from modelzoo.platforms.selection import switches
 from modelzoo.runtime.fusion import obstacle_to_fusion, plans_for
 from modelzoo.runtime.graphs import obstacle_to_graphs
 from modelzoo.runtime.runner import empty_cache_for
-from modelzoo.runtime.workspace import evaluating
+from modelzoo.runtime.survey import Survey, evaluating
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ def explain(model: nn.Module, *args: Any, **kwargs: Any) -> Explanation:
                 method = "forward"
             reason = fallback or _why_no_kernel(layer, method, device)
             choices.append(LayerChoice(name, type(layer).__name__, method, reason, fallback is not None))
-    obstacle = obstacle_to_graphs(model) if language_model is not None else None
+    obstacle = obstacle_to_graphs(Survey(model)) if language_model is not None else None
     fusion = _fusion_obstacles(model, device)
     return Explanation(platform_for(device).name, device, choices, obstacle, language_model is not None, fusion)
 

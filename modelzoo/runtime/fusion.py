@@ -147,13 +147,7 @@ class HeadPlan(Plan):
 
 def obstacle_to_fusion(device: torch.device) -> str | None:
     """Why nothing on `device` is fused at present, whatever the model."""
-    if switches.native:
-        return "the reference path is forced"
-    if inspection.has_global_hook():
-        return "a global forward hook is registered"
-    if torch.is_autocast_enabled(device.type):
-        return "autocast is on"
-    return None
+    return "the reference path is forced" if switches.native else inspection.global_interception(device)
 
 
 def plans_for(model: nn.Module, kernels: FusedKernels) -> dict[nn.Module, Any]:

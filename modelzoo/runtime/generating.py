@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 
 import torch
 
+from modelzoo.runtime.holdings import Request
 from modelzoo.runtime.options import Sampling
 from modelzoo.runtime.results import FinishReason
 from modelzoo.runtime.runner import NOT_FINITE, Runner, Step
-from modelzoo.runtime.scheduler import Request, Scheduler
+from modelzoo.runtime.scheduler import Scheduler
 from modelzoo.runtime.text import GrowingText
 
 _SEED_BITS = 62

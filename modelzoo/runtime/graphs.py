@@ -3,8 +3,7 @@
 import logging
 from collections.abc import Callable, Hashable
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from modelzoo.layers import RaggedBatch
 from modelzoo.platforms import platform_for
@@ -12,6 +11,7 @@ from modelzoo.platforms.base import GraphRecorder
 from modelzoo.platforms.selection import switches
 from modelzoo.runtime import inspection
 from modelzoo.runtime.options import Rules
+from modelzoo.runtime.survey import Survey
 
 logger = logging.getLogger(__name__)
 
@@ -23,40 +23,29 @@ _Key = tuple[int, Rules]
 class DecodeGraphs:
     """A bucket's first step runs as Python, which compiles its kernels. The second is recorded; later ones replay."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._user_modules: list[nn.Module] = []
+    def __init__(self) -> None:
         self._cache_version = -1
-        self._checked = False
         #: Why graphs are off in this call, if they are.
         self.obstacle: str | None = "no call has started"
+        #: The model and the switches that the graphs are right for. None if they must not outlast the call.
+        self._valid_for: tuple[Survey, Hashable] | None = None
         self.drop()
 
     def drop(self) -> None:
         self._replays: dict[_Key, Callable[[], Tensor]] = {}
         self._warm: set[_Key] = set()
         self._recorder: GraphRecorder | None = None
-        self._snapshot: inspection.Snapshot | None = None
-        self._recorded_switches: Hashable = None
         self._weights: list[Tensor] = []
 
-    def start_call(self) -> None:
-        self.obstacle = obstacle_to_graphs(self._model)
-        # The closer look waits for the first decode step, when the device is busy with the prompts.
-        self._checked = False
-        if self.obstacle is not None:
+    def start_call(self, survey: Survey) -> None:
+        self._survey, self.obstacle = survey, obstacle_to_graphs(survey)
+        if self.obstacle is not None or self._valid_for != (survey, survey.switches()):
             self.drop()
-
-    def _drop_if_stale(self) -> None:
-        self._checked = True
-        if self._snapshot is None or self._recorded_switches != self._switches() or not self._snapshot.is_current():
-            self.drop()
-            self._user_modules = inspection.modules_with_user_code(self._model)
+        # User code can depend on anything, globals included, so its graphs last for one call.
+        self._valid_for = None if survey.user_modules else (survey, survey.switches())
 
     def find(self, size: int, rules: Rules, cache_version: int) -> Callable[[], Tensor] | None:
         """What replays such a step, if it has a graph. Its result is valid until the next step."""
-        if not self._checked:
-            self._drop_if_stale()
         if self._cache_version != cache_version:
             self.drop()
             self._cache_version = cache_version
@@ -71,14 +60,10 @@ class DecodeGraphs:
             self.drop()
         return self._warm_up(step, key)
 
-    def _switches(self) -> Hashable:
-        platform = platform_for(next(self._model.parameters()).device)
-        return platform, switches.strict, torch.backends.cuda.matmul.fp32_precision
-
     def _warm_up(self, step: Callable[[], Tensor], key: _Key) -> Tensor:
-        before = inspection.python_state(self._user_modules)
+        before = inspection.python_state(self._survey.user_modules)
         output = step()
-        if inspection.python_state(self._user_modules) != before:
+        if inspection.python_state(self._survey.user_modules) != before:
             self._switch_off("a module changes Python state as it runs")
         else:
             self._warm.add(key)
@@ -89,15 +74,16 @@ class DecodeGraphs:
             recorder = platform_for(batch.cache.device).graph_recorder
             assert recorder is not None
             self._recorder = recorder(batch.cache.device)
-            self._recorded_switches = self._switches()
-            # User code can depend on anything, globals included, so with no snapshot its graphs last for one call.
-            has_user_code = self._user_modules or inspection.modules_with_user_code(self._model)
-            self._snapshot = None if has_user_code else inspection.Snapshot(self._model.modules())
-            # A stream can outlive a `.to()`, and a replay must never read freed memory.
-            self._weights = [tensor.detach() for tensor in (*self._model.parameters(), *self._model.buffers())]
+        # A stream's caller runs between steps. It may change the model for a while, or free its tensors with `.to()`.
+        survey = self._survey
+        if self._valid_for != (survey, survey.switches()) or not survey.is_current():
+            self._valid_for = None
+        if not self._weights:
+            tensors = (t for m in survey.modules for t in (*m._parameters.values(), *m._buffers.values()))
+            self._weights = [tensor.detach() for tensor in tensors if tensor is not None]
         batch.capturing = True
         try:
-            self._replays[key] = self._recorder.record(step, refuse_waits=bool(self._user_modules))
+            self._replays[key] = self._recorder.record(step, refuse_waits=bool(self._survey.user_modules))
         except RuntimeError as error:
             self._switch_off(f"the step could not be recorded: {str(error).splitlines()[0]}")
         finally:
@@ -118,11 +104,9 @@ def bucket(batch_size: int) -> int:
     return -(-batch_size // multiple) * multiple
 
 
-def obstacle_to_graphs(model: nn.Module) -> str | None:
+def obstacle_to_graphs(survey: Survey) -> str | None:
     """Why decode steps cannot be graphs, as far as can be told without running one."""
-    platform = platform_for(next(model.parameters()).device)
+    platform = platform_for(survey.device)
     if platform.graph_recorder is None:
         return f"the {platform.name} platform has none"
-    if switches.native:
-        return "the reference path is forced"
-    return inspection.obstacle_to_graphs(model)
+    return "the reference path is forced" if switches.native else survey.why_python_must_run()

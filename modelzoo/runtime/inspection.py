@@ -61,8 +61,11 @@ class Snapshot:
         return [_summary(tensor, 0) for tensor in self._tensors]
 
 
-def has_global_hook() -> bool:
-    return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
+def global_interception(device: torch.device) -> str | None:
+    """What may make a call of any module on `device` differ from what its class says."""
+    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+        return "a global forward hook is registered"
+    return "autocast is on" if torch.is_autocast_enabled(device.type) else None
 
 
 def interception(module: nn.Module, patched: PatchedClasses) -> str | None:
@@ -74,26 +77,9 @@ def interception(module: nn.Module, patched: PatchedClasses) -> str | None:
     return next((f"has a patched {name}" for name, value in vars(module).items() if callable(value)), None)
 
 
-def obstacle_to_graphs(model: nn.Module) -> str | None:
-    """Why the model's Python must run at every step, if it must."""
-    if has_global_hook():
-        return "a global forward hook is registered"
-    if torch.is_autocast_enabled(next(model.parameters()).device.type):
-        return "autocast is on"
-    for name, module in model.named_modules():
-        attributes = vars(module)
-        if module._forward_hooks or module._forward_pre_hooks:
-            return f"{name or 'the model'} has a hook"
-        if "forward" in attributes:
-            return f"{name or 'the model'} has a patched forward"
-        if not attributes.get("capturable", getattr(type(module), "capturable", True)):
-            return f"{name or 'the model'} sets capturable = False"
-    return None
-
-
-def modules_with_user_code(model: nn.Module) -> list[nn.Module]:
+def with_user_code(modules: list[nn.Module]) -> list[nn.Module]:
     """The modules that run code from outside the library: subclasses, and patched instances or classes."""
-    modules, patched = list(model.modules()), PatchedClasses()
+    patched = PatchedClasses()
     known = {cls for cls in set(map(type, modules)) if cls not in patched}
     return [module for module in modules if type(module) not in known or any(map(_is_foreign, _settings(module)))]
 
@@ -102,14 +88,19 @@ def python_state(modules: list[nn.Module]) -> Hashable:
     """Changes when running `modules` has left a trace on the host: a count, a saved tensor, a random draw."""
     if not modules:
         return None
-    classes = {cls: None for module in modules for cls in type(module).__mro__ if not _is_trusted_class(cls)}
+    generators = random.getstate(), pickle.dumps(np.random.get_state()), torch.get_rng_state().numpy().tobytes()
+    return generators, python_values(modules)
+
+
+def python_values(modules: list[nn.Module]) -> Hashable:
+    """The modules' attributes, and the variables that their own classes name, a few levels deep."""
+    classes = {cls: None for module in modules for cls in type(module).__mro__}
     values = [value for module in modules for value in (*_settings(module), *module._buffers.values())]
-    members = [member for cls in classes for member in vars(cls).values()]
+    members = [member for cls in classes if not _is_trusted_class(cls) for member in vars(cls).values()]
     values += members + [
         value for member in members if isinstance(member, FunctionType) for value in _reachable(member)
     ]
-    generators = random.getstate(), pickle.dumps(np.random.get_state()), torch.get_rng_state().numpy().tobytes()
-    return generators, tuple(_summary(value, 3) for value in values)
+    return tuple(_summary(value, 3) for value in values)
 
 
 def _reachable(function: FunctionType) -> list[Any]:

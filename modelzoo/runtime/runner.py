@@ -1,7 +1,8 @@
 """Running the model on a scheduled step."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -15,9 +16,11 @@ from modelzoo.runtime.advance import Advance, read_report, report_of
 from modelzoo.runtime.block_pool import BlockPool
 from modelzoo.runtime.fusion import plans_for
 from modelzoo.runtime.graphs import DecodeGraphs, bucket
+from modelzoo.runtime.holdings import Request
 from modelzoo.runtime.options import Rules
 from modelzoo.runtime.sampler import Sampler
-from modelzoo.runtime.scheduler import Chunk, Request
+from modelzoo.runtime.scheduler import Chunk
+from modelzoo.runtime.survey import Survey
 
 #: Block tables are this long at least, so that ordinary calls share one batch and its graphs.
 _MIN_TABLE_TOKENS = 4096
@@ -30,13 +33,6 @@ def empty_cache_for(model: nn.Module, block_size: int, num_blocks: int = 0) -> P
     weight = next(model.parameters())
     layers = [module for module in model.modules() if isinstance(module, Attention)]
     return PagedKVCache(layers, num_blocks, block_size, device=weight.device, dtype=weight.dtype)
-
-
-def cache_layout(model: nn.Module) -> Hashable:
-    """Changes when the model needs a different cache."""
-    weight = next(model.parameters())
-    layers = (module for module in model.modules() if isinstance(module, Attention))
-    return weight.device, weight.dtype, *((m, m.num_kv_heads, m.head_dim, m.sliding_window) for m in layers)
 
 
 @dataclass(eq=False)
@@ -64,17 +60,18 @@ class Runner:
     def __init__(self, model: nn.Module, pool: BlockPool, max_batch_tokens: int, max_batch_sequences: int) -> None:
         self.model = model
         self.pool = pool
-        self.graphs = DecodeGraphs(model)
+        self.graphs = DecodeGraphs()
         self._advance = Advance()
         self._plans: dict[nn.Module, Any] | None
+        self._last_step: Step | None
         self._limits = (max_batch_tokens, min(max_batch_sequences, max_batch_tokens))
         self.reset(_MIN_TABLE_TOKENS)
 
-    def start_call(self, max_length: int) -> None:
+    def start_call(self, survey: Survey, max_length: int) -> None:
         if max_length > self.batch.max_length:
             self.reset(1 << (max_length - 1).bit_length())
-        self.graphs.start_call()
-        self._plans = None
+        self.graphs.start_call(survey)
+        self._plans = self._last_step = None
 
     def reset(self, max_length: int | None = None) -> None:
         """Start again with a new batch over the pool's cache, and no graphs."""
@@ -82,15 +79,15 @@ class Runner:
         self.batch: RaggedBatch = RaggedBatch(self.pool.cache, *self._limits, max_length or self.batch.max_length)
         self._sampler = Sampler(self.pool.cache.device, self.batch.max_sequences)
         self._plans = None
-        self._last_step: Step | None = None
+        self._last_step = None
 
     def can_follow(self, step: Step) -> bool:
         """Whether the next step may start before the host knows this one's tokens. A hook would notice a spare step."""
         return step is self._last_step and self.graphs.obstacle is None
 
-    def upload(self, values: Sequence[int]) -> Tensor:
+    def upload(self, values: Sequence[int], dtype: torch.dtype = torch.int64) -> Tensor:
         device = self.pool.cache.device
-        return platform_for(device).upload(values, torch.int64, device)
+        return platform_for(device).upload(values, dtype, device)
 
     def choose_tokens(self, chunks: Sequence[Chunk], rules: Rules) -> Step:
         """Queue a step. Tokens that the host does not know yet are those that the last step chose."""
@@ -117,7 +114,9 @@ class Runner:
     def _graphed(self, chunks: Sequence[Chunk], rules: Rules, last: Step | None) -> Tensor:
         size = min(bucket(len(chunks)), self.batch.max_sequences)
         replay = self.graphs.find(size, rules, self.pool.version)
-        if replay is None or last is None or not self._is_set_for(chunks, last):
+        if replay and last and last.advances and [chunk.request for chunk in chunks] == last.requests:
+            self._add_new_blocks(chunks)
+        else:
             self._feed(chunks, size, last)
         if replay is not None:
             return replay()
@@ -128,11 +127,16 @@ class Runner:
 
         return self.graphs.run_new(size, rules, step, self.batch)
 
-    def _is_set_for(self, chunks: Sequence[Chunk], last: Step) -> bool:
-        """Whether the device needs no word from the host: the same requests go on, and none into a new block."""
-        block_size = self.pool.cache.block_size
-        same = last.advances and [chunk.request for chunk in chunks] == last.requests
-        return same and all(chunk.start % block_size for chunk in chunks)
+    def _add_new_blocks(self, chunks: Sequence[Chunk]) -> None:
+        """All that the device lacks when the last step's requests go on."""
+        size, batch = self.pool.cache.block_size, self.batch
+        entering = [(row, chunk.start // size) for row, chunk in enumerate(chunks) if chunk.start % size == 0]
+        if entering:
+            blocks = [chunks[row].request.blocks[g][i] for g in range(len(batch.slots)) for row, i in entering]
+            values = [*chain.from_iterable(zip(*entering, strict=True)), *blocks, *(block * size for block in blocks)]
+            uploaded = self.upload(values, torch.int32).view(-1, len(entering))
+            (rows, columns), (tables, slots) = uploaded[:2].long(), uploaded[2:].chunk(2)
+            batch.block_tables[:, rows, columns], batch.slots[:, rows] = tables, slots
 
     def _feed(self, chunks: Sequence[Chunk], pad_to: int | None, last: Step | None) -> None:
         unknown = self._fill(chunks, pad_to)
@@ -147,7 +151,7 @@ class Runner:
 
     def _fill(self, chunks: Sequence[Chunk], pad_to: int | None, *, all_logits: bool = False) -> dict[Request, int]:
         """Returns the rows that hold a placeholder for a request's token that is still on the device."""
-        batch, groups = self.batch, len(self.pool.cache.windows)
+        batch = self.batch
         batch.clear(all_logits=all_logits)
         unknown, rows = {}, 0
         for request, start, stop, _ in chunks:
@@ -156,8 +160,7 @@ class Runner:
             if len(tokens) < stop - start:
                 tokens.append(0)
                 unknown[request] = rows - 1
-            blocks = [request.blocks] * groups
-            batch.insert_sequence(tokens, blocks, cached_length=start, prompt_length=request.prompt_length)
+            batch.insert_sequence(tokens, request.blocks, cached_length=start, prompt_length=request.prompt_length)
         batch.finalize(pad_to)
         return unknown
 

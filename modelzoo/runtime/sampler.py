@@ -9,8 +9,8 @@ from torch import Tensor
 from modelzoo.layers.logits import Logprobs
 from modelzoo.layers.op import TritonOp
 from modelzoo.platforms import platform_for
+from modelzoo.runtime.holdings import Request
 from modelzoo.runtime.options import Rules
-from modelzoo.runtime.scheduler import Request
 
 #: Probabilities are summed as integers, which is exact in any order. The likeliest token weighs this much.
 _UNIT = 2.0**40

@@ -1,39 +1,14 @@
 """Continuous batching: which tokens of which requests run in the next step."""
 
-from array import array
 from collections import deque
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
 from typing import Generic, NamedTuple, TypeVar
 
-from modelzoo.runtime.block_pool import BlockPool
+from modelzoo.runtime.block_pool import BlockGroup
+from modelzoo.runtime.holdings import Holdings, Request
 
-#: Room set aside at the start of a call for each request's new tokens. Past it, the cache grows on demand.
-_EXPECTED_NEW_TOKENS = 512
-
-
-@dataclass(eq=False, kw_only=True)
-class Request:
-    """A sequence as the scheduler sees it: each time all `length` tokens have run, it gains one, up to `max_length`."""
-
-    #: While the device is still choosing the newest token, this is one shorter than `length`.
-    tokens: list[int]
-    length: int
-    max_length: int
-    prompt_length: int
-    #: How many of its tokens are in the cache, or will be once the steps already scheduled have run.
-    computed: int = 0
-    #: An array, which a step copies to its block table far faster than a list.
-    blocks: "array[int]" = field(default_factory=lambda: array("i"))
-    #: With a token's position, it decides the random number that draws the next.
-    seed: int = 0
-    #: Set to end it before `max_length`.
-    stopped: bool = False
-
-    @property
-    def needs_steps(self) -> bool:
-        return self.length < self.max_length and not self.stopped
-
+#: A step with a prompt in it is no graph, so newcomers wait until one seat in so many is free and then join together.
+_SEATS_PER_VACANCY = 16
 
 R = TypeVar("R", bound=Request)
 
@@ -49,50 +24,51 @@ class Chunk(NamedTuple, Generic[R]):
 
 
 class Scheduler(Generic[R]):
-    """Serves requests in order. When the cache is full, the youngest gives up its blocks and is computed again."""
+    """Serves requests in order. When the cache is full, the youngest gives up its blocks and is computed again.
+
+    A step's work is in proportion to the requests that run in it, however many are waiting.
+    """
 
     def __init__(
-        self,
-        requests: Iterable[R],
-        pool: BlockPool,
-        max_batch_tokens: int,
-        max_batch_sequences: int,
-        evict_others: Callable[["Scheduler[R]"], None],
+        self, requests: Iterable[R], holdings: Holdings, max_batch_tokens: int, max_batch_sequences: int
     ) -> None:
-        self._waiting = deque(request for request in requests if request.needs_steps)
+        waiting = [request for request in requests if request.needs_steps]
+        holdings.prepare(waiting, max_batch_tokens, max_batch_sequences)
+        self._waiting = deque(waiting)
         self._running: list[R] = []
-        self._pool = pool
+        self.holdings = holdings
         self._max_tokens = max_batch_tokens
         self._max_sequences = max_batch_sequences
-        self._evict_others = evict_others
         self.preemptions = 0
-        first_wave = zip(self._waiting, range(self._max_sequences), strict=False)
-        lengths = (min(request.max_length - 1, request.length + _EXPECTED_NEW_TOKENS) for request, _ in first_wave)
-        pool.make_free(sum(map(pool.blocks_for, lengths)))
 
-    @property
-    def blocks(self) -> list[int]:
-        return [block for request in self._running for block in request.blocks]
+    def blocks(self, group: BlockGroup) -> Iterator[int]:
+        """Each block that its requests hold, once per holder."""
+        return (block for request in self._running for block in self.holdings.held(request, group))
 
     def schedule(self) -> list[Chunk[R]]:
         """The next step, or an empty list when all is done. Only its final chunk can be short of `is_last`."""
-        for request in self._running:
-            if not request.needs_steps:
-                self._release(request)
-        self._running = [request for request in self._running if request.needs_steps]
+        if finished := [request for request in self._running if not request.needs_steps]:
+            self._running = [request for request in self._running if request.needs_steps]
+            for request in finished:
+                self.holdings.release(request)
 
         chunks: list[Chunk[R]] = []
-        budget, preemptions = self._max_tokens, self.preemptions
-        while budget and (len(chunks) < len(self._running) or (self.preemptions == preemptions and self._admit())):
-            request = self._running[len(chunks)]
-            if not self._reserve(request):
+        running, budget, preemptions = self._running, self._max_tokens, self.preemptions
+        while budget and len(chunks) < len(running):
+            request = running[len(chunks)]
+            wanted = min(request.length, request.computed + budget)
+            stop = wanted if wanted <= request.provided else self.holdings.provide(request, wanted)
+            if stop is None:
                 self._preempt_youngest()
-                continue
-            start, stop = request.computed, min(request.length, request.computed + budget)
-            chunks.append(Chunk(request, start, stop, is_last=stop == request.length))
-            request.computed = stop
-            request.length += stop == request.length
-            budget -= stop - start
+            else:
+                budget = self._add(chunks, request, stop, budget)
+
+        vacancies = self._max_sequences - len(running)
+        has_prompt = self._max_tokens - budget > len(chunks)
+        is_worthwhile = has_prompt or vacancies >= min(self._max_sequences // _SEATS_PER_VACANCY, len(self._waiting))
+        if is_worthwhile and self.preemptions == preemptions:
+            while budget and len(running) < self._max_sequences and (stop := self._admit(budget)) is not None:
+                budget = self._add(chunks, running[-1], stop, budget)
         if not chunks and self._waiting:
             raise MemoryError("The cache can no longer grow to hold a request: the device's free memory has shrunk.")
         return chunks
@@ -102,33 +78,36 @@ class Scheduler(Generic[R]):
         while self._running:
             self._preempt_youngest()
 
-    def _admit(self) -> bool:
+    def _add(self, chunks: list[Chunk[R]], request: R, stop: int, budget: int) -> int:
+        """Returns what is left of the step's budget."""
+        start, is_last = request.computed, stop == request.length
+        chunks.append(Chunk(request, start, stop, is_last))
+        request.computed = stop
+        request.length += is_last
+        # A layer writes a step's keys before it attends, so later chunks of this step may read them. A fused decode
+        # step, in which every chunk is one token, does both at once.
+        if stop - start > 1:
+            self.holdings.offer(request)
+        return budget - (stop - start) if is_last else 0
+
+    def _admit(self, budget: int) -> int | None:
+        """Start the oldest waiting request, if it fits, and return where its first chunk stops."""
         while self._waiting and not self._waiting[0].needs_steps:
             self._waiting.popleft()
-        if not self._waiting or len(self._running) == self._max_sequences:
-            return False
+        if not self._waiting:
+            return None
+        request = self._waiting[0]
+        self.holdings.start(request)
         # A spare block for each running request keeps the newcomer from being preempted at once.
-        if not self._reserve(self._waiting[0], spare=len(self._running)):
-            return False
-        self._running.append(self._waiting.popleft())
-        return True
-
-    def _reserve(self, request: R, spare: int = 0) -> bool:
-        needed = self._pool.blocks_for(request.length) - len(request.blocks)
-        if needed > 0:
-            if not self._pool.make_free(needed + spare):
-                self._evict_others(self)
-            if self._pool.num_free < needed + spare:
-                return False
-            request.blocks.extend(self._pool.take(needed))
-        return True
+        stop = self.holdings.provide(request, min(request.length, request.computed + budget), len(self._running))
+        if stop is None:
+            self.holdings.release(request)
+        else:
+            self._running.append(self._waiting.popleft())
+        return stop
 
     def _preempt_youngest(self) -> None:
         request = self._running.pop()
-        self._release(request)
+        self.holdings.release(request)
         self._waiting.appendleft(request)
         self.preemptions += 1
-
-    def _release(self, request: R) -> None:
-        blocks, request.blocks, request.computed = request.blocks, array("i"), 0
-        self._pool.give_back(blocks)

@@ -8,9 +8,10 @@ from itertools import islice
 import torch
 
 from modelzoo.layers.logits import TokenLogprobs
+from modelzoo.runtime.holdings import Request
 from modelzoo.runtime.results import Score
 from modelzoo.runtime.runner import NOT_FINITE, Runner
-from modelzoo.runtime.scheduler import Request, Scheduler
+from modelzoo.runtime.scheduler import Scheduler
 
 
 @dataclass(eq=False, kw_only=True)
@@ -19,6 +20,10 @@ class ScoringRequest(Request):
     first_scored: int
     logprobs: list[float] = field(default_factory=list)
     is_greedy: bool = True
+
+    @property
+    def skippable(self) -> int:
+        return self.first_scored - 1
 
     @classmethod
     def of(cls, tokens: list[int], first_scored: int) -> "ScoringRequest":

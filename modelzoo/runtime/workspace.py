@@ -1,44 +1,39 @@
 """The cache, batch and graphs that an engine's calls share, and the turns that they take with them."""
 
 import threading
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import nn
 
 from modelzoo.platforms import platform_for
-from modelzoo.runtime.block_pool import BlockPool
-from modelzoo.runtime.runner import Runner, cache_layout, empty_cache_for
+from modelzoo.runtime.block_pool import BlockPool, Limits
+from modelzoo.runtime.holdings import Holdings
+from modelzoo.runtime.reuse import ReusePolicy
+from modelzoo.runtime.runner import Runner, empty_cache_for
 from modelzoo.runtime.scheduler import R, Scheduler
-
-
-@dataclass(frozen=True)
-class Limits:
-    block_size: int
-    max_batch_tokens: int
-    max_batch_sequences: int
-    kv_cache_tokens: int | None
-    memory_share: float
+from modelzoo.runtime.survey import Survey, evaluating
 
 
 class Workspace:
     """One call runs at a time. A stream gives up its turn between tokens, and its blocks if another call needs them."""
 
-    def __init__(self, model: nn.Module, limits: Limits) -> None:
+    def __init__(self, model: nn.Module, limits: Limits, keeps_prefixes: bool) -> None:
         self._model = model
         self._limits = limits
+        self._policy = ReusePolicy(keeps_prefixes)
         self._lock = threading.Lock()
         self._running_thread: int | None = None
-        self._schedulers: set[Scheduler] = set()
-        self._blocks_to_reclaim = False
-        self._modules: list[nn.Module] = []
-        self._layout = cache_layout(model)
-        with torch.inference_mode(False):
-            self.pool = BlockPool(
-                empty_cache_for(model, limits.block_size), limits.kv_cache_tokens, limits.memory_share
-            )
+        #: Those of the calls that hold blocks, and which of these calls have ended.
+        self._schedulers: list[Scheduler] = []
+        self._ended: deque[Scheduler] = deque()
+        self._has_failed = False
+        with torch.inference_mode(False), evaluating(model.modules()):
+            self._survey = Survey(model)
+            self.pool = BlockPool(empty_cache_for(model, limits.block_size), limits)
             self.runner = Runner(model, self.pool, limits.max_batch_tokens, limits.max_batch_sequences)
 
     @contextmanager
@@ -47,64 +42,68 @@ class Workspace:
         if self._running_thread == threading.get_ident():
             raise RuntimeError("The engine was called from inside its own step. Use a second Engine for that.")
         # Not inference mode, even if the caller's: buffers outlive the call, and hooks may keep what they see.
-        with self._lock, torch.inference_mode(False), torch.no_grad():
-            if not resumes:
-                self._modules = list(self._model.modules())
+        with self._lock, torch.inference_mode(False), torch.no_grad(), ExitStack() as modes:
             try:
                 self._running_thread = threading.get_ident()
-                with evaluating(self._modules):
-                    if not resumes and cache_layout(self._model) != self._layout:
+                modes.enter_context(evaluating(self._survey.modules))
+                self._reclaim_blocks()
+                if not resumes and not self._survey.is_current():
+                    modes.enter_context(evaluating(self._model.modules()))
+                    survey = Survey(self._model)
+                    if survey.cache_layout != self._survey.cache_layout:
                         self.clear()
-                    self._reclaim_blocks()
-                    yield
+                    self._survey = survey
+                yield
             finally:
                 self._running_thread = None
+
+    def fit(self, tokens: int) -> int:
+        """The smaller of `tokens` and the longest sequence that a call starting now could serve."""
+        return self.pool.fit(tokens, slides=self._policy.allows_reuse(self._survey))
 
     @contextmanager
     def scheduled(self, requests: list[R]) -> Iterator[Scheduler[R]]:
         """Start a call. Enter during a turn; leaving needs none, since a stream may be closed at any moment."""
-        self.runner.start_call(max((request.max_length for request in requests), default=1))
-        limits = (self.runner.batch.max_tokens, self.runner.batch.max_sequences)
-        scheduler = Scheduler(requests, self.pool, *limits, self._evict_others)
-        self._schedulers.add(scheduler)
+        self.runner.start_call(self._survey, max((request.max_length for request in requests), default=1))
+        reuse, is_new = self._policy.for_call(self._survey)
+        for group in self.pool.groups if is_new else ():
+            group.forget_idle()
+        workspace = weakref.proxy(self)  # With a cycle, deleting the engine would not free the cache at once.
+        holdings = Holdings(self.pool, reuse, lambda asking: workspace._evict_others(asking))
+        scheduler = Scheduler(requests, holdings, self.runner.batch.max_tokens, self.runner.batch.max_sequences)
+        self._schedulers.append(scheduler)
         try:
             yield scheduler
+        except BaseException as error:
+            self._has_failed |= not isinstance(error, GeneratorExit)
+            raise
         finally:
-            self._schedulers.discard(scheduler)
-            self._blocks_to_reclaim = True
+            self._ended.append(scheduler)
 
     def clear(self) -> None:
         """Free the cache and the graphs."""
-        for scheduler in list(self._schedulers):
+        for scheduler in self._schedulers:
             scheduler.evict()
         device = self.pool.cache.device
-        self._layout = cache_layout(self._model)
-        self.pool.cache = empty_cache_for(self._model, self._limits.block_size)
-        self.pool.reset()
+        self.pool.replace(empty_cache_for(self._model, self._limits.block_size))
+        self._policy.forget()
         self.runner.reset()
         platform_for(device).release_memory()
 
     def _reclaim_blocks(self) -> None:
-        if self._blocks_to_reclaim:
-            self._blocks_to_reclaim = False
-            # Counting from what open calls hold is right however the others ended.
-            self.pool.reset(held={block for scheduler in list(self._schedulers) for block in scheduler.blocks})
-
-    def _evict_others(self, asking: Scheduler) -> None:
-        for scheduler in list(self._schedulers):
-            if scheduler is not asking:
+        while self._ended:
+            scheduler = self._ended.popleft()
+            self._schedulers.remove(scheduler)
+            self.pool.forget_free_memory()
+            if not self._has_failed:
                 scheduler.evict()
-        self._reclaim_blocks()  # A stream may have been closed during this call.
+        if self._has_failed:
+            # A step may have stopped anywhere, with blocks named and never written. Open calls are still right.
+            for group in self.pool.groups:
+                group.reset(block for scheduler in self._schedulers for block in scheduler.blocks(group))
+            self._has_failed = False
 
-
-@contextmanager
-def evaluating(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """Eval mode, after which each module gets its own mode back."""
-    training = [vars(module) for module in modules if module.training]
-    try:
-        for attributes in training:
-            attributes["training"] = False
-        yield
-    finally:
-        for attributes in training:
-            attributes["training"] = True
+    def _evict_others(self, asking: Holdings) -> None:
+        for scheduler in self._schedulers:
+            if scheduler.holdings is not asking:
+                scheduler.evict()

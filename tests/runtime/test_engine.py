@@ -26,7 +26,7 @@ from tests.support import (
 
 def free_share(engine):
     with engine._workspace.turn():
-        return engine._workspace.pool.num_free / engine._workspace.pool.cache.num_blocks
+        return min(group.num_free / group.size for group in engine._workspace.pool.groups)
 
 
 class TestBatching:
@@ -155,21 +155,21 @@ class TestUsersCode:
 
 class TestMemory:
     def test_the_cache_starts_empty_and_grows_with_the_work(self, model, monkeypatch):
-        monkeypatch.setattr("modelzoo.runtime.scheduler._EXPECTED_NEW_TOKENS", 2)
+        monkeypatch.setattr("modelzoo.runtime.holdings._EXPECTED_NEW_TOKENS", 2)
         engine, prompts = Engine(model, block_size=4), random_prompts(5, 3)
         cache = engine._workspace.pool.cache
-        assert cache.num_blocks == 0
+        assert cache.num_blocks == [0]
         assert_follows(model, prompts, engine.generate(prompts, max_new_tokens=60))
-        assert 32 <= cache.num_blocks <= 48
+        assert 32 <= cache.num_blocks[0] <= 48
 
     def test_it_stops_at_its_share_of_free_memory(self, model, monkeypatch):
         engine = Engine(model, memory_share=0.5)
         cache = engine._workspace.pool.cache
         platform = type(modelzoo.platforms.current_platform())
-        monkeypatch.setattr(platform, "free_memory", lambda *_: (8 - cache.num_blocks) * cache.bytes_per_block)
+        monkeypatch.setattr(platform, "free_memory", lambda *_: (8 - cache.num_blocks[0]) * cache.bytes_per_block(0))
         prompts = random_prompts(*[30] * 6)
         assert_follows(model, prompts, engine.generate(prompts, max_new_tokens=10))
-        assert cache.num_blocks == 4
+        assert cache.num_blocks == [4]
 
     @pytest.mark.parametrize("release", ["del", "reset_cache"])
     def test_it_is_given_back(self, model, release):

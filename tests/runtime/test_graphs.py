@@ -112,7 +112,7 @@ def test_running_ahead_with_early_stops_preemption_and_penalties(tiny, recorded)
 
 
 @pytest.mark.parametrize("block_size", [1, 4])
-def test_the_host_refills_the_batch_only_for_new_blocks_and_requests(recorded, monkeypatch, block_size):
+def test_the_host_refills_the_batch_only_when_its_requests_change(recorded, monkeypatch, block_size):
     scheme = {**ROPE_SCHEMES["longrope"], "original_max_position_embeddings": 6}
     fields = fields_of("qwen2", rope_scaling=scheme)  # Two cache groups, and angles that depend on the length.
     model, prompts = noisy(modelzoo.from_config(fields)), random_prompts(1, 5, 1)
@@ -123,8 +123,7 @@ def test_the_host_refills_the_batch_only_for_new_blocks_and_requests(recorded, m
     actual = Engine(model, block_size=block_size).generate(prompts, max_new_tokens=[7, 9, 9])
     for ours, truth in zip(actual, expected, strict=True):
         assert ours.token_ids == truth.token_ids and ours.logprobs == pytest.approx(truth.logprobs, abs=1e-4)
-    # The prefill, a warm-up and a recording for each of two buckets, and one new block.
-    assert len(fills) == (9 if block_size == 1 else 6)
+    assert len(fills) == 5  # The prefill, and a warm-up and a recording for each of two buckets.
 
 
 def test_the_advance_kernel_is_its_reference(tiny, triton_platform):

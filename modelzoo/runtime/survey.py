@@ -1,0 +1,78 @@
+"""What the engine needs to know about a model, worked out again only when the model has changed."""
+
+import math
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from modelzoo.layers import Attention, CacheWrite, RotaryEmbedding
+from modelzoo.platforms import platform_for
+from modelzoo.platforms.selection import switches
+from modelzoo.runtime import inspection
+
+
+class Survey:
+    """Take it, and check it, in eval mode."""
+
+    def __init__(self, model: nn.Module) -> None:
+        named = list(model.named_modules())
+        self.modules = [module for _, module in named]
+        weight = next(model.parameters())
+        self.device = weight.device
+        attention = [module for module in self.modules if isinstance(module, Attention)]
+        #: Changes when the model needs a different cache.
+        self.cache_layout: Hashable = (
+            weight.device,
+            weight.dtype,
+            *((layer, layer.num_kv_heads, layer.head_dim, layer.sliding_window) for layer in attention),
+        )
+        self.user_modules = inspection.with_user_code(self.modules)
+        self.has_own_attention = any(isinstance(module, Attention | CacheWrite) for module in self.user_modules)
+        ropes: list[Any] = [module for module in self.modules if hasattr(type(module), "cos_sin")]
+        #: Prompts longer than this may rotate their keys differently, each by its own length.
+        self.same_angles_up_to: float = min(
+            (0 if rope in self.user_modules else rope.scheme.fixed_up_to for rope in ropes), default=math.inf
+        )
+        for rope in ropes:
+            if isinstance(rope, RotaryEmbedding):  # Its first use would move its table, which would look like a change.
+                rope.frequencies_on(self.device)
+        self._interception = next(filter(None, (_interception(*entry) for entry in named)), None)
+        self._snapshot = inspection.Snapshot(self.modules)
+
+    def is_current(self) -> bool:
+        return self._snapshot.is_current()
+
+    def why_python_must_run(self) -> str | None:
+        """Why the model's Python must see every token of every step, if it must."""
+        return inspection.global_interception(self.device) or self._interception
+
+    def switches(self) -> Hashable:
+        """What, outside the model, decides its arithmetic."""
+        return platform_for(self.device), switches.native, switches.strict, torch.backends.cuda.matmul.fp32_precision
+
+
+@contextmanager
+def evaluating(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Eval mode, after which each module gets its own mode back."""
+    training = [vars(module) for module in modules if module.training]
+    try:
+        for attributes in training:
+            attributes["training"] = False
+        yield
+    finally:
+        for attributes in training:
+            attributes["training"] = True
+
+
+def _interception(name: str, module: nn.Module) -> str | None:
+    attributes, label = vars(module), name or "the model"
+    if module._forward_hooks or module._forward_pre_hooks:
+        return f"{label} has a hook"
+    if "forward" in attributes:
+        return f"{label} has a patched forward"
+    if not attributes.get("capturable", getattr(type(module), "capturable", True)):
+        return f"{label} sets capturable = False"
+    return None
