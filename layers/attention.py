@@ -10,7 +10,7 @@ from torch import Tensor
 
 from modelzoo.layers.batch import PaddedBatch, RaggedBatch
 from modelzoo.layers.gradients import differentiable, is_tracked
-from modelzoo.layers.kv_cache import CacheWrite, LayerCache
+from modelzoo.layers.kv_cache import CacheWrite, LayerCache, stores_as_given
 from modelzoo.layers.logits import soft_capped
 from modelzoo.layers.op import TritonOp, kernel, widen
 from modelzoo.platforms.triton import MAX_HEAD_DIM
@@ -88,27 +88,10 @@ class Attention(TritonOp):
         if _leaves_to_pytorch(self, q, k, v, batch):
             return _attend(_fused_attention, self, q, k, v, batch)
 
-        from modelzoo.platforms.triton.decode_attention import decode_attention
-        from modelzoo.platforms.triton.prefill_attention import prefill_attention
-
         check_inputs(self, q, k, v, batch)
-        if not isinstance(batch, RaggedBatch):
-            return _triton_dense(self, q, k, v, None if batch is None else batch.documents)
-        options = (self.scale, self.soft_cap, self.sliding_window)
-        cache = update_cache(self, k, v, batch)
-        out = q.new_empty(q.shape)
-        tensors = (q, cache.keys, cache.values, out, batch.block_tables[cache.group])
-        decodes = len(q) if batch.is_decode else batch.num_decodes
-        rows = (batch.token_to_sequence, batch.positions, batch.counters)
-        decode_attention(*tensors, *rows, batch.cache.block_size, decodes, *options)
-        if not batch.is_decode:
-            prefill_attention(
-                *tensors, batch.starts, batch.new_lengths, batch.cached_lengths, None, None, batch.cache.block_size,
-                decodes, batch.num_sequences - decodes, batch.max_new_length, *options,
-            )  # fmt: skip
-            if batch.num_tokens < len(q):
-                out[batch.num_tokens :] = 0
-        return out
+        if isinstance(batch, RaggedBatch):
+            return _triton_paged(self, q, k, v, batch)
+        return _triton_dense(self, q, k, v, None if batch is None else batch.documents)
 
     def extra_repr(self) -> str:
         options = {"sliding_window": self.sliding_window, "soft_cap": self.soft_cap, "dropout": self.dropout}
@@ -160,6 +143,32 @@ def _leaves_to_pytorch(layer: Attention, q: Tensor, k: Tensor, v: Tensor, batch:
         and (layer.sliding_window is None or q.shape[1] <= layer.sliding_window)
     )
     return plain and q.dtype != torch.float32 and is_tracked(q, k, v)
+
+
+def _triton_paged(layer: Attention, q: Tensor, k: Tensor, v: Tensor, batch: RaggedBatch) -> Tensor:
+    from modelzoo.platforms.triton.decode_attention import decode_attention
+    from modelzoo.platforms.triton.prefill_attention import prefill_attention
+
+    cache, out = update_cache(layer, k, v, batch), q.new_empty(q.shape)
+    options, size = (layer.scale, layer.soft_cap, layer.sliding_window), batch.cache.block_size
+    paged = (q, cache.keys, cache.values, out, batch.block_tables[cache.group])
+    if decodes := len(q) if batch.is_decode else batch.num_decodes:
+        decode_attention(*paged, batch.token_to_sequence, batch.positions, batch.counters, size, decodes, *options)
+    if batch.is_decode:
+        return out
+
+    def prefill(tensors: tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None], first: int, stop: int) -> None:
+        if first < stop:
+            lengths = (batch.starts, batch.new_lengths, batch.cached_lengths)
+            prefill_attention(*tensors, *lengths, None, None, size, first, stop - first, batch.max_new_length, *options)
+
+    # Where nothing came before, the step's own keys are all that there is, and they are faster to read than the cache.
+    first_fresh = max(batch.num_sequences - (batch.num_fresh if stores_as_given(layer.cache_write) else 0), decodes)
+    prefill(paged, decodes, first_fresh)
+    prefill((q, k, v, out, None), first_fresh, batch.num_sequences)
+    if batch.num_tokens < len(q):
+        out[batch.num_tokens :] = 0
+    return out
 
 
 def _triton_dense(layer: Attention, q: Tensor, k: Tensor, v: Tensor, documents: Tensor | None) -> Tensor:

@@ -189,6 +189,11 @@ class RaggedBatch:
         """How many sequences at the front bring one token each."""
         return self._num_decodes if self.sequences else 0
 
+    @property
+    def num_fresh(self) -> int:
+        """How many sequences at the back have nothing cached."""
+        return self._num_fresh if self.sequences else 0
+
     def last_tokens(self, rows: Tensor) -> Tensor:
         """Of a tensor with a row per token, the row of each sequence's last token. A decode step keeps its padding."""
         return rows if self.is_decode else rows[(self.starts + self.new_lengths - 1)[: self.num_sequences]]
@@ -252,6 +257,7 @@ class RaggedBatch:
         per_token[:_TOKEN_FIELDS, :count] = (self._token_ids, positions, owners, rope_lengths)
         per_token[_TOKEN_FIELDS:, :count] = tables[:, owners, positions // size] * size + positions % size
         self._max_new_length = int(new_lengths.max(initial=0))
+        self._num_fresh = int(np.argmax(np.append(cached_lengths[::-1], 1) > 0))
         self._num_decodes = len(starts) if count == len(starts) else int(np.argmax(new_lengths > 1))
 
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from modelzoo.layers.gradients import is_intercepted
 from modelzoo.layers.op import TritonOp
 
 if TYPE_CHECKING:
@@ -116,3 +117,13 @@ class CacheWrite(TritonOp):
         from modelzoo.platforms.triton.cache import write_cache
 
         write_cache(k, v, cache.keys, cache.values, batch.slots[cache.group])
+
+
+_WRITING_METHODS = (CacheWrite.forward, CacheWrite.forward_cuda)
+
+
+def stores_as_given(writer: nn.Module) -> bool:
+    """Whether the cache is sure to hold exactly the keys and values that `writer` was given."""
+    if type(writer) is not CacheWrite or is_intercepted(writer) or "forward_cuda" in writer.__dict__:
+        return False
+    return CacheWrite.forward is _WRITING_METHODS[0] and CacheWrite.forward_cuda is _WRITING_METHODS[1]

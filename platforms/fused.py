@@ -1,4 +1,4 @@
-"""What a platform supplies so that the engine can run decode steps as fused plans."""
+"""What a platform supplies so that the engine can run its steps as fused plans."""
 
 from typing import NamedTuple, Protocol
 
@@ -50,8 +50,6 @@ class NewToken(NamedTuple):
 class FusedKernels(Protocol):
     """Operations on `[rows, features]`, with no gradients. Weights are dense, and no queued work is changing them."""
 
-    #: Larger steps run as modules.
-    MAX_ROWS: int
     MAX_HEAD_DIM: int
     DTYPES: tuple[torch.dtype, ...]
 
@@ -67,11 +65,13 @@ class FusedKernels(Protocol):
         soft_cap: float | None = None,
         gate: Tensor | None = None,
         residual: Tensor | None = None,
-        dtype: torch.dtype | None = None,
+        consumes_residual: bool = False,
+        unrounded: bool = False,
     ) -> Tensor:
         """`residual + sigmoid(gate) * soft_cap(activation(norm(x) @ weight.T + bias))`, without what is None.
 
-        With `gated`, the activation takes the first half of the outputs and multiplies the second.
+        With `gated`, the activation takes the first half of the outputs and multiplies the second. The other two
+        flags only permit: to write the result over `residual`, and to return it in fp32.
         """
 
     def norm_for_products(self, x: Tensor, norm: Norm) -> tuple[Tensor, Norm | None]:
@@ -83,7 +83,10 @@ class FusedKernels(Protocol):
     def attend(
         self, q: Tensor, new: NewToken, pages: Pages, scale: float, soft_cap: float | None, window: int | None
     ) -> Tensor:
-        """Normalise and rotate `q` and `new.k`, cache the new token, and attend. They are views of one projection."""
+        """In a decode step: normalise and rotate `q` and `new.k`, cache the new token, and attend.
+
+        The queries, keys and values are views of one projection.
+        """
 
     def choose_experts(self, logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
         """What `TopKRouter` returns."""

@@ -1,4 +1,5 @@
 import os
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 pytest.register_assert_rewrite("tests.support")
 
 from modelzoo.platforms import strict, use_platform
-from tests.support import ON_GPU, InterpreterPlatform, save_tiny_llama
+from tests.support import DEVICE, ON_GPU, InterpreterPlatform, save_tiny_llama
 
 
 def pytest_collection_modifyitems(items):
@@ -39,6 +40,19 @@ def kernels(triton_platform):
     """As `triton_platform`, and a layer that does not run its kernel fails the test."""
     with strict(), torch.no_grad():
         yield
+
+
+@pytest.fixture
+def hopper_tiles(triton_platform, monkeypatch):
+    """Hopper's tile rules and copy engine, in the interpreter too, on a device so small that tiny inputs fill it."""
+    from modelzoo.platforms.triton import launch
+
+    actual = launch.target_of(DEVICE)
+    target = replace(actual, multiprocessors=2) if ON_GPU else launch.Target(2, 232448, tile_copies=True)
+    monkeypatch.setattr(launch, "Target", lambda *_, **__: target)
+    launch.target_of.cache_clear()
+    yield
+    launch.target_of.cache_clear()
 
 
 @pytest.fixture(scope="session")

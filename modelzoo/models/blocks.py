@@ -45,12 +45,16 @@ class SelfAttention(Swappable):
         return [part.unflatten(-1, (-1, self.head_dim)) for part in self.packings["qkv_proj"].split(packed)]
 
     def forward(self, hidden: Tensor, rotation: Rotation | None, batch: Batch = None) -> Tensor:
-        q, k, v = self.split_heads(self.qkv_proj(hidden))
+        return self.o_proj(self.attend(self.qkv_proj(hidden), rotation, batch))
+
+    def attend(self, packed: Tensor, rotation: Rotation | None, batch: Batch) -> Tensor:
+        """All that comes between the two projections."""
+        q, k, v = self.split_heads(packed)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         if rotation is not None:
             q, k = rotation(q, k)
-        return self.o_proj(self.attn(q, k, v, batch).flatten(-2))
+        return self.attn(q, k, v, batch).flatten(-2)
 
 
 class DecoderBlock(Swappable):

@@ -42,7 +42,7 @@ class Explanation:
     #: Why the engine would not decode with graphs; None if it would, or if this is not a language model.
     graph_obstacle: str | None
     is_language_model: bool
-    #: For each block, and the head: why the engine would not decode it fused, or None if it would.
+    #: For each block, and the head: why the engine would not run it fused, or None if it would.
     fusion_obstacles: dict[str, str | None]
 
     @property
@@ -74,7 +74,7 @@ class Explanation:
         lines = []
         for (pattern, general), members in groups.items():
             label, reason = members[0] if len(members) == 1 else (f"{pattern} ({len(members)})", general)
-            lines.append(f"Decode of {label}: " + ("fused" if reason is None else f"not fused, because {reason}"))
+            lines.append(f"In the engine, {label}: " + ("fused" if reason is None else f"not fused, because {reason}"))
         return lines
 
 

@@ -50,11 +50,10 @@ _Skipped = tuple[str, nn.Module, tuple[type, ...]]
 class Plan:
     """Called in place of `module`. It runs fused where that is sure to give the same result, and else calls it."""
 
-    def __init__(self, name: str, module: nn.Module, kernels: FusedKernels, patched: inspection.PatchedClasses) -> None:
+    def __init__(self, name: str, module: nn.Module, kernels: FusedKernels) -> None:
         self.name = self.label = name
         self.module = module
         self._kernels = kernels
-        self._patched = patched
         self._snapshot: inspection.Snapshot | None = None
         self._obstacle: str | None = None
         self._matrix: Tensor | None = None
@@ -64,7 +63,7 @@ class Plan:
         if self._snapshot is None or not self._snapshot.is_current():
             skipped = list(self._skipped())
             self._obstacle = self._first_obstacle(skipped)
-            self._snapshot = inspection.Snapshot(module for _, module, _ in skipped if module is not None)
+            self._snapshot = inspection.Snapshot((m for _, m, _ in skipped if m is not None), Rotation)
         return self._obstacle
 
     def _skipped(self) -> Iterator[_Skipped]:
@@ -83,12 +82,15 @@ class Plan:
         return (hidden.dtype, hidden.device) == placed == (batch.cache.dtype, batch.cache.device)
 
     def _first_obstacle(self, skipped: list[_Skipped]) -> str | None:
+        patched = inspection.PatchedClasses()
+        if Rotation in patched:
+            return "the class Rotation is patched"
         for name, module, classes in skipped:
             if type(module) not in classes:
                 cls = type(module)
                 is_namesake = cls.__name__ in (known.__name__ for known in classes)  # Such as peft's Linear.
                 return f"{name} is of class {f'{cls.__module__}.' if is_namesake else ''}{cls.__name__}"
-            if reason := inspection.interception(module, self._patched) or _unusual_setting(module, self._kernels):
+            if reason := inspection.interception(module, patched) or _unusual_setting(module, self._kernels):
                 return f"{name} {reason}"
         parameters = [(f"{name}.{key}", p) for name, m, _ in skipped for key, p in m.named_parameters(recurse=False)]
         self._matrix = matrix = next((p for _, p in parameters if p.ndim > 1), None)
@@ -105,8 +107,8 @@ class Plan:
 
 
 class BlockPlan(Plan):
-    def __init__(self, name: str, block: nn.Module, ropes: dict[str, nn.Module], *shared: Any) -> None:
-        super().__init__(name, block, *shared)
+    def __init__(self, name: str, block: nn.Module, ropes: dict[str, nn.Module], kernels: FusedKernels) -> None:
+        super().__init__(name, block, kernels)
         self._ropes = ropes
 
     def __call__(self, hidden: Tensor, rotation: Rotation | None, batch: RaggedBatch) -> Tensor:
@@ -120,7 +122,7 @@ class BlockPlan(Plan):
             yield name, rope, (layers.RotaryEmbedding,)
 
     def _takes_rotation(self, rotation: Rotation, rows: int) -> bool:
-        if type(rotation) is not Rotation or Rotation in self._patched or rotation.rope not in self._ropes.values():
+        if type(rotation) is not Rotation or rotation.rope not in self._ropes.values():
             return False
         block: Any = self.module
         shape = (rows, rotation.rope.rotary_dim // 2)
@@ -130,14 +132,14 @@ class BlockPlan(Plan):
 
 
 class HeadPlan(Plan):
-    def __init__(self, prefix: str, owner: models.CausalLM, *shared: Any) -> None:
-        super().__init__(f"{prefix}logits_processor", owner.logits_processor, *shared)
+    def __init__(self, prefix: str, owner: models.CausalLM, kernels: FusedKernels) -> None:
+        super().__init__(f"{prefix}logits_processor", owner.logits_processor, kernels)
         self.label, self._head = f"{prefix}lm_head", owner.lm_head
 
     def __call__(self, hidden: Tensor, head: nn.Module, batch: RaggedBatch) -> Tensor:
         processor: Any = self.module
         if head is self._head and self._takes(hidden, batch):
-            return run_head(self._kernels, processor, hidden, head)
+            return run_head(self._kernels, processor, hidden if batch.all_logits else batch.last_tokens(hidden), head)
         return processor(hidden, head, batch)
 
     def _skipped(self) -> Iterator[_Skipped]:
@@ -152,16 +154,15 @@ def obstacle_to_fusion(device: torch.device) -> str | None:
 
 def plans_for(model: nn.Module, kernels: FusedKernels) -> dict[nn.Module, Any]:
     """A plan for each block of the shared decoder and for the head, wherever in `model` they are."""
-    shared = (kernels, inspection.PatchedClasses())
     plans: dict[nn.Module, Any] = {}
     for name, module in model.named_modules():
         prefix = f"{name}." if name else ""
         if isinstance(module, models.CausalLM):
-            plans[module.logits_processor] = HeadPlan(prefix, module, *shared)
+            plans[module.logits_processor] = HeadPlan(prefix, module, kernels)
         elif isinstance(module, models.Decoder):
             ropes = {prefix + key: child for key, child in module.named_children() if key.startswith("rotary_emb")}
             for index, block in enumerate(module.layers):
-                plans[block] = BlockPlan(f"{prefix}layers.{index}", block, ropes, *shared)
+                plans[block] = BlockPlan(f"{prefix}layers.{index}", block, ropes, kernels)
     return plans
 
 

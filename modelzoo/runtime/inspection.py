@@ -38,9 +38,9 @@ class Snapshot:
     It is quick enough to check at every call, and keeps what it saw alive.
     """
 
-    def __init__(self, modules: Iterable[nn.Module]) -> None:
+    def __init__(self, modules: Iterable[nn.Module], *other_classes: type) -> None:
         self._modules = list(modules)
-        classes = {base for cls in set(map(type, self._modules)) for base in cls.__mro__}
+        classes = {base for cls in {*map(type, self._modules), *other_classes} for base in cls.__mro__}
         namespaces: list[Mapping[Any, Any]] = [vars(cls) for cls in classes - {object}]
         for m in self._modules:
             namespaces += (vars(m), m._modules, m._parameters, m._buffers, m._forward_hooks, m._forward_pre_hooks)

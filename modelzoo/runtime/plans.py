@@ -1,8 +1,8 @@
-"""A decode step's blocks and head, as a few fused launches over the modules' own parameters."""
+"""A step's blocks and head, as a few fused launches over the modules' own parameters."""
 
+from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from modelzoo.layers import (
@@ -57,8 +57,16 @@ def _attention(
     batch: RaggedBatch,
     residual: Tensor | None,
 ) -> Tensor:
-    attention, qkv, o = layer.attn, layer.qkv_proj, layer.o_proj
-    q, k, v = layer.split_heads(kernels.product(hidden, qkv.weight, qkv.bias, norm=norm))
+    qkv, o = layer.qkv_proj, layer.o_proj
+    packed = kernels.product(hidden, qkv.weight, qkv.bias, norm=norm)
+    attend = partial(_decode_attention, kernels, layer) if batch.is_decode else layer.attend
+    return kernels.product(attend(packed, rotation, batch), o.weight, o.bias, residual=residual)
+
+
+def _decode_attention(
+    kernels: FusedKernels, layer: Any, packed: Tensor, rotation: Rotation | None, batch: RaggedBatch
+) -> Tensor:
+    attention, (q, k, v) = layer.attn, layer.split_heads(packed)
     check_inputs(attention, q, k, v, batch)
     normed = layer.q_norm is not None and layer.k_norm is not None
     q_norm, k_norm = (norm_of(layer.q_norm), norm_of(layer.k_norm)) if normed else (None, None)
@@ -67,15 +75,15 @@ def _attention(
     rows = (batch.token_to_sequence, batch.positions, batch.counters)
     pages = Pages(cache.keys, cache.values, batch.block_tables[cache.group], *rows, batch.cache.block_size)
     options = (attention.scale, attention.soft_cap, attention.sliding_window)
-    attended = kernels.attend(q, NewToken(k, v, q_norm, k_norm, rotary), pages, *options)
-    return kernels.product(attended.flatten(1), o.weight, o.bias, residual=residual)
+    return kernels.attend(q, NewToken(k, v, q_norm, k_norm, rotary), pages, *options).flatten(1)
 
 
 def _feed_forward(kernels: FusedKernels, mlp: Any, hidden: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:
     if isinstance(mlp, MoE):
         return _mixture(kernels, mlp, *kernels.norm_for_products(hidden, norm), residual)
-    activated = _activated(kernels, mlp, hidden, norm)
-    return kernels.product(activated, mlp.down_proj.weight, mlp.down_proj.bias, residual=residual)
+    activated, down = _activated(kernels, mlp, hidden, norm), mlp.down_proj
+    # Unlike the block's input, which a hook may hold, this residual is the plan's own.
+    return kernels.product(activated, down.weight, down.bias, residual=residual, consumes_residual=True)
 
 
 def _activated(kernels: FusedKernels, mlp: Any, x: Tensor, norm: Norm | None) -> Tensor:
@@ -87,14 +95,14 @@ def _activated(kernels: FusedKernels, mlp: Any, x: Tensor, norm: Norm | None) ->
 
 
 def _mixture(kernels: FusedKernels, moe: Any, x: Tensor, norm: Norm | None, residual: Tensor | None) -> Tensor:
-    logits = kernels.product(x, moe.gate.weight, moe.gate.bias, norm=norm, dtype=torch.float32)
+    logits = kernels.product(x, moe.gate.weight, moe.gate.bias, norm=norm, unrounded=True)
     check_router_logits(logits, moe.router.top_k)
     weights, chosen = kernels.choose_experts(logits, moe.router.top_k, moe.router.renormalize)
     check_choices(moe.experts, x, weights, chosen)
     if (shared := moe.shared_expert) is not None:
         # Each small launch comes just before a large one, whose weights arrive in the meantime.
         activated, gate, down = _activated(kernels, shared, x, norm), moe.shared_expert_gate, shared.down_proj
-        opening = kernels.product(x, gate.weight, gate.bias, norm=norm, dtype=torch.float32)
+        opening = kernels.product(x, gate.weight, gate.bias, norm=norm, unrounded=True)
         residual = kernels.product(activated, down.weight, down.bias, gate=opening, residual=residual)
     experts = moe.experts
     matrices = (experts.gate_up_proj, experts.down_proj)

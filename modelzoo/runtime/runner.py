@@ -62,7 +62,8 @@ class Runner:
         self.pool = pool
         self.graphs = DecodeGraphs()
         self._advance = Advance()
-        self._plans: dict[nn.Module, Any] | None
+        self._plans: dict[nn.Module, Any] = {}
+        self._planned_for: object = None
         self._last_step: Step | None
         self._limits = (max_batch_tokens, min(max_batch_sequences, max_batch_tokens))
         self.reset(_MIN_TABLE_TOKENS)
@@ -71,14 +72,13 @@ class Runner:
         if max_length > self.batch.max_length:
             self.reset(1 << (max_length - 1).bit_length())
         self.graphs.start_call(survey)
-        self._plans = self._last_step = None
+        self._survey, self._last_step = survey, None
 
     def reset(self, max_length: int | None = None) -> None:
         """Start again with a new batch over the pool's cache, and no graphs."""
         self.graphs.drop()
         self.batch: RaggedBatch = RaggedBatch(self.pool.cache, *self._limits, max_length or self.batch.max_length)
         self._sampler = Sampler(self.pool.cache.device, self.batch.max_sequences)
-        self._plans = None
         self._last_step = None
 
     def can_follow(self, step: Step) -> bool:
@@ -165,13 +165,16 @@ class Runner:
         return unknown
 
     def _choose(self, rows: int, rules: Rules) -> tuple[Tensor, Tensor]:
-        batch, kernels = self.batch, platform_for(self.pool.cache.device).fused_kernels()
-        if batch.is_decode and kernels is not None and len(batch.token_ids) <= kernels.MAX_ROWS:
-            batch.plans = self._plans = plans_for(self.model, kernels) if self._plans is None else self._plans
+        batch = self.batch
         logits = protocol.next_token_logits(self._forward(), batch)[:rows]
         positions = batch.last_tokens(batch.positions) if rules.temperature else batch.positions
         return self._sampler.choose(logits, positions[:rows], rules)
 
     def _forward(self) -> Any:
+        kernels = platform_for(self.pool.cache.device).fused_kernels()
+        if self._planned_for != (self._survey, kernels):
+            self._plans = {} if kernels is None else plans_for(self.model, kernels)
+            self._planned_for = (self._survey, kernels)
+        self.batch.plans = self._plans
         self.pool.cache.start_pass()
         return self.model(self.batch.token_ids, batch=self.batch)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from modelzoo.layers import Attention, CacheWrite, RotaryEmbedding
+from modelzoo.layers import Attention, CacheWrite, RotaryEmbedding, Rotation
 from modelzoo.platforms import platform_for
 from modelzoo.platforms.selection import switches
 from modelzoo.runtime import inspection
@@ -40,7 +40,7 @@ class Survey:
             if isinstance(rope, RotaryEmbedding):  # Its first use would move its table, which would look like a change.
                 rope.frequencies_on(self.device)
         self._interception = next(filter(None, (_interception(*entry) for entry in named)), None)
-        self._snapshot = inspection.Snapshot(self.modules)
+        self._snapshot = inspection.Snapshot(self.modules, Rotation)
 
     def is_current(self) -> bool:
         return self._snapshot.is_current()

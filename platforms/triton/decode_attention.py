@@ -203,7 +203,7 @@ def _decode_kernel(
 
     if EARLY:
         scores = tl.where(written[None, :], log2_scores(query, early_keys, scale, SOFT_CAP), float("-inf"))
-        total, peak, mass = fold(scores, early_values, total, peak, mass)
+        total, peak, mass = fold(scores, 1.0, early_values, total, peak, mass)
     if start < stop:
         total, peak, mass = attend_range(
             query, total, peak, mass, keys, values, STRIDE, STRIDE, table, start, stop,

@@ -49,6 +49,9 @@ def launch_directly(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], o
         elif isinstance(arg, Tensor):
             values.append(pointer := arg.data_ptr())
             traits += (arg.dtype, arg.get_device(), pointer % _ALIGNMENT == 0)
+        elif hasattr(arg, "block_shape"):
+            values.append(arg)
+            traits += (arg.base.dtype, arg.base.get_device(), *arg.block_shape)
         else:
             values.append(arg)
             traits.append((type(arg), arg % _ALIGNMENT == 0, arg == 1))

@@ -30,3 +30,19 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tens
         share = 0.5 * (1 + tl.erf(x * 0.7071067811865476))
         slope = 0.3989422804014327 * tl.exp(-0.5 * x * x)
     return x * share, share + x * slope
+
+
+@triton.jit
+def finish(
+    total: tl.tensor, up: tl.tensor, gate: tl.tensor, ACTIVATION: tl.constexpr, SOFT_CAP: tl.constexpr
+) -> tl.tensor:
+    """How a product may end: `sigmoid(gate) * soft_cap(activation(total) * up)`, without what is None."""
+    if ACTIVATION is not None:
+        total, _ = activate(total, ACTIVATION)
+    if up is not None:
+        total *= up
+    if SOFT_CAP is not None:
+        total = tanh(total / SOFT_CAP) * SOFT_CAP
+    if gate is not None:
+        total *= tl.sigmoid(gate.to(tl.float32))
+    return total

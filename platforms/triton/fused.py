@@ -7,13 +7,12 @@ from modelzoo.platforms.triton import DTYPES, MAX_HEAD_DIM
 from modelzoo.platforms.triton.decode_attention import attend_into
 from modelzoo.platforms.triton.experts import run_experts
 from modelzoo.platforms.triton.norm import add_normed
-from modelzoo.platforms.triton.product import MAX_ROWS, norm_for_products, product
+from modelzoo.platforms.triton.product import norm_for_products, product
 from modelzoo.platforms.triton.routing import choose_experts
 
 __all__ = [
     "DTYPES",
     "MAX_HEAD_DIM",
-    "MAX_ROWS",
     "add_normed",
     "attend",
     "choose_experts",

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from modelzoo.platforms.triton.functions import activate
+from modelzoo.platforms.triton.functions import finish
 from modelzoo.platforms.triton.launch import (
     Target,
     await_inputs,
@@ -18,7 +18,10 @@ from modelzoo.platforms.triton.launch import (
     operator,
     power_of_two,
     target_of,
+    tiles_of,
 )
+
+_TALL = 128
 
 
 @triton.jit
@@ -28,6 +31,7 @@ def _grouped_product_kernel(
     out: tl.tensor,
     order: tl.tensor,
     bounds: tl.tensor,
+    matrix_tiles: tl.tensor,
     expert_stride: int,
     # Constants, so that the compiler sees which one is 1 and loads 16 bytes at a time along it.
     OUTPUT_STRIDE: tl.constexpr,
@@ -60,20 +64,28 @@ def _grouped_product_kernel(
     live = sorted_rows < tl.load(bounds + 2 * expert + 1)
     pairs = tl.load(order + sorted_rows, live, other=0).to(tl.int64)[:, None]
 
-    columns = tl.program_id(0) % COLUMN_TILES * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE)[None, :]
-    matrices += expert.to(tl.int64) * expert_stride + columns * OUTPUT_STRIDE
+    first_column = tl.program_id(0) % COLUMN_TILES * OUTPUT_TILE
+    columns = first_column + tl.arange(0, OUTPUT_TILE)[None, :]
+    # With an activation, a tile of gates and its tile of up projections stand side by side in one product.
+    HALVES: tl.constexpr = 1 if ACTIVATION is None else 2
+    lanes = tl.arange(0, HALVES * OUTPUT_TILE)[None, :]
+    lines = first_column + lanes % OUTPUT_TILE
+    matrices += expert.to(tl.int64) * expert_stride + (lines + lanes // OUTPUT_TILE * OUTPUTS) * OUTPUT_STRIDE
     x += pairs // PAIRS_PER_ROW * INPUTS
-    total, up = tl.zeros([ROW_TILE, OUTPUT_TILE], tl.float32), tl.zeros([ROW_TILE, OUTPUT_TILE], tl.float32)
+    total = tl.zeros([ROW_TILE, HALVES * OUTPUT_TILE], tl.float32)
     for first in range(0, INPUTS, INPUT_TILE):
         inner = first + tl.arange(0, INPUT_TILE)
         rows = tl.load(x + inner[None, :], live[:, None] & (inner < INPUTS)[None, :], other=0.0)
-        weights, mask = matrices + inner[:, None] * INPUT_STRIDE, (inner < INPUTS)[:, None] & (columns < OUTPUTS)
-        total = tl.dot(rows, tl.load(weights, mask, other=0.0), total, input_precision="ieee")
-        if ACTIVATION is not None:
-            up = tl.dot(rows, tl.load(weights + OUTPUTS * OUTPUT_STRIDE, mask, other=0.0), up, input_precision="ieee")
+        if matrix_tiles is None:
+            mask = (inner < INPUTS)[:, None] & (lines < OUTPUTS)
+            weights = tl.load(matrices + inner[:, None] * INPUT_STRIDE, mask, other=0.0)
+        else:
+            stacked = matrix_tiles.load([expert * HALVES, first_column, first])
+            weights = tl.trans(stacked.reshape(HALVES * OUTPUT_TILE, INPUT_TILE))
+        total = tl.dot(rows, weights, total, input_precision="ieee")
     if ACTIVATION is not None:
-        activated, _ = activate(total, ACTIVATION)
-        total = activated * up
+        gates, up = tl.split(total.reshape(ROW_TILE, 2, OUTPUT_TILE).permute(0, 2, 1))
+        total = finish(gates, up, None, ACTIVATION, None)
     tl.store(out + pairs * OUTPUTS + columns, total, live[:, None] & (columns < OUTPUTS))
 
 
@@ -114,7 +126,7 @@ def _tiling(target: Target, pairs_per_expert: int, dtype: torch.dtype, gated: bo
         return {"ROW_TILE": 32, "OUTPUT_TILE": 64, "INPUT_TILE": 32, "num_warps": 4, "num_stages": 2}
     if pairs_per_expert > 48:
         return {
-            "ROW_TILE": 128,
+            "ROW_TILE": _TALL,
             "OUTPUT_TILE": 128 if gated else 256,
             "INPUT_TILE": 64,
             "num_warps": 8,
@@ -132,9 +144,13 @@ def grouped_product(
     (pairs, outputs), experts = out.shape, matrices.shape[0]
     tiling = _tiling(target_of(x.device), pairs // experts, x.dtype, activation is not None)
     row_tiles = clamp(pairs // tiling["ROW_TILE"] + experts, 0, pairs)
+    tiles = None
+    if tiling["ROW_TILE"] >= _TALL and matrices.is_contiguous():
+        tile = [1 if activation is None else 2, tiling["OUTPUT_TILE"], tiling["INPUT_TILE"]]
+        tiles = tiles_of(matrices.view(-1, outputs, x.shape[1]), tile)
     launch(
         _grouped_product_kernel, (row_tiles * ceil_div(outputs, tiling["OUTPUT_TILE"]),),
-        x.contiguous(), matrices, out, order, bounds, *matrices.stride(),
+        x.contiguous(), matrices, out, order, bounds, tiles, *matrices.stride(),
         PAIRS_PER_ROW=pairs // max(x.shape[0], 1), EXPERTS=experts, OUTPUTS=outputs, INPUTS=x.shape[1],
         ACTIVATION=activation, EXPERT_LANES=power_of_two(experts), **tiling,
     )  # fmt: skip

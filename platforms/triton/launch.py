@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from modelzoo.platforms.triton.direct import launch_directly
 
@@ -24,6 +25,8 @@ class Target:
     shared_memory: int = 64 * 1024
     #: Programmatic dependent launch, on NVIDIA Hopper and later: a kernel is set up while the one before it runs.
     dependent_launch: bool = False
+    #: Whether a copy engine moves whole tiles to and from shared memory, as on NVIDIA Hopper and later.
+    tile_copies: bool = False
     #: On NVIDIA, where `launch_directly` knows everything that Triton compiles a kernel for.
     direct_launch: bool = False
 
@@ -36,7 +39,8 @@ def target_of(device: torch.device) -> Target:
     if torch.version.hip:
         return Target(properties.multi_processor_count)
     sizes = (properties.multi_processor_count, properties.shared_memory_per_block_optin)
-    return Target(*sizes, dependent_launch=properties.major >= 9, direct_launch=not triton.knobs.runtime.interpret)
+    is_hopper = properties.major >= 9
+    return Target(*sizes, is_hopper, is_hopper, direct_launch=not triton.knobs.runtime.interpret)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, /, *args: object, **options: object) -> None:
@@ -103,6 +107,19 @@ def operator(*, writes: tuple[str, ...]) -> Callable[[Callable[P, None]], Callab
         return call
 
     return decorate
+
+
+def tiles_of(tensor: Tensor, tile: list[int]) -> TensorDescriptor | None:
+    """A 16-bit tensor as the copy engine's tiles, which read zeros past its edges. None if the engine cannot take it.
+
+    Kernels that use them count on Hopper's shared memory.
+    """
+    target, strides = target_of(tensor.device), tensor.stride()
+    if not target.tile_copies or target.shared_memory < 227 * 1024 or tensor.itemsize != 2 or not tensor.numel():
+        return None
+    if strides[-1] != 1 or tensor.data_ptr() % 16 or any(stride % 8 or not stride for stride in strides[:-1]):
+        return None
+    return TensorDescriptor(tensor, list(tensor.shape), list(strides), tile)
 
 
 def unit_stride(tensor: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from modelzoo.platforms.triton.functions import tanh
 LOG2_E = tl.constexpr(1.4426950408889634)
 #: The running maximum of a row that has seen no key. It is finite so that differences never give NaN.
 NO_SCORE = tl.constexpr(-1e30)
+_LARGEST_QUICK_CAP = tl.constexpr(128.0)
 
 
 @triton.jit
@@ -16,6 +17,10 @@ def log2_scores(q: tl.tensor, k: tl.tensor, scale: float, SOFT_CAP: tl.constexpr
     scores = tl.dot(q, tl.trans(k), input_precision="ieee")
     if SOFT_CAP is None:
         scores *= scale * LOG2_E
+    elif q.dtype.primitive_bitwidth == 16 and SOFT_CAP <= _LARGEST_QUICK_CAP:
+        # tanh(x) = 1 - 2 / (1 + exp(2x)). Its error grows with the cap, and here stays far below the inputs' own.
+        growth = tl.exp2(scores * (scale * (2 * LOG2_E / SOFT_CAP)))
+        scores = SOFT_CAP * LOG2_E - tl.fdiv(tl.full([], 2 * SOFT_CAP * LOG2_E, tl.float32), growth + 1)
     else:
         scores = tanh(scores * (scale / SOFT_CAP)) * (SOFT_CAP * LOG2_E)
     return scores
@@ -57,15 +62,15 @@ def load_keys_and_values(
 
 @triton.jit
 def fold(
-    scores: tl.tensor, v: tl.tensor, total: tl.tensor, peak: tl.tensor, mass: tl.tensor
+    scores: tl.tensor, factor: float, v: tl.tensor, total: tl.tensor, peak: tl.tensor, mass: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Add a tile to a running softmax, kept in base 2.
+    """Add a tile of `scores * factor` to a running softmax, kept in base 2. `factor` is not negative.
 
     Per query row, `peak` is the largest score so far, `mass` the sum of weights relative to it, and `total` the
     weighted sum of values.
     """
-    new_peak = tl.maximum(peak, tl.max(scores, 1))
-    weights = tl.exp2(scores - new_peak[:, None])
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * factor)
+    weights = tl.exp2(scores * factor - new_peak[:, None])
     decay = tl.exp2(peak - new_peak)
     mass = mass * decay + tl.sum(weights, 1)
     return tl.dot(weights.to(v.dtype), v, total * decay[:, None], input_precision="ieee"), new_peak, mass
@@ -94,22 +99,33 @@ def attend_range(
     BLOCK_SIZE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     KEY_TILE: tl.constexpr,
+    tiles: tl.tensor = None,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """`fold` in the keys at `start` to `stop`. Without `MASKED`, these must be whole tiles that every query sees."""
+    """`fold` in the keys at `start` to `stop`. Without `MASKED`, these must be whole tiles that every query sees.
+
+    Such a range may be read through `tiles`: those of the keys and the values, and the row and column of position 0.
+    """
     features = tl.arange(0, q.shape[1])[None, :]
     for tile_start in range(start, stop, KEY_TILE):
         key_positions = tile_start + tl.arange(0, KEY_TILE)
         written = key_positions < stop if MASKED else tl.full([KEY_TILE], True, tl.int1)
-        k, v = load_keys_and_values(
-            keys, values, key_stride, value_stride, block_table, key_positions, written, features, BLOCK_SIZE, HEAD_DIM
-        )
-        scores = log2_scores(q, k, scale, SOFT_CAP)
+        if tiles is None:
+            k, v = load_keys_and_values(
+                keys, values, key_stride, value_stride, block_table, key_positions, written, features, BLOCK_SIZE,
+                HEAD_DIM,
+            )  # fmt: skip
+        else:
+            k, v = tiles[0].load([tiles[2] + tile_start, tiles[3]]), tiles[1].load([tiles[2] + tile_start, tiles[3]])
+        if MASKED or SOFT_CAP is not None:
+            scores, factor = log2_scores(q, k, scale, SOFT_CAP), 1.0
+        else:  # Scaling and subtracting the peak are then one instruction.
+            scores, factor = tl.dot(q, tl.trans(k), input_precision="ieee"), scale * LOG2_E
         if MASKED:
             visible = written[None, :] & sees(positions, key_positions, WINDOW)
             if key_documents is not None:
                 visible &= query_documents[:, None] == tl.load(key_documents + key_positions, written)[None, :]
             scores = tl.where(visible, scores, float("-inf"))
-        total, peak, mass = fold(scores, v, total, peak, mass)
+        total, peak, mass = fold(scores, factor, v, total, peak, mass)
     return total, peak, mass
 
 

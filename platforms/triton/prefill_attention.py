@@ -13,6 +13,7 @@ from modelzoo.platforms.triton.launch import (
     operator,
     power_of_two,
     target_of,
+    tiles_of,
     unit_stride,
 )
 from modelzoo.platforms.triton.online_softmax import NO_SCORE, attend_range, log2_mass, normalized
@@ -30,6 +31,8 @@ def _prefill_kernel(
     new_lengths: tl.tensor,
     cached_lengths: tl.tensor,
     documents: tl.tensor,
+    key_tiles: tl.tensor,
+    value_tiles: tl.tensor,
     first_sequence: int,
     max_new_length: int,
     table_stride: int,
@@ -59,13 +62,16 @@ def _prefill_kernel(
     sequence = (first_sequence + tl.program_id(0) // HEADS // tiles).to(tl.int64)
     keys += head // GROUP * key_head_stride
     values += head // GROUP * value_head_stride
+    if starts is None:
+        first_row, new_length = sequence * max_new_length, max_new_length
+    else:
+        first_row, new_length = tl.load(starts + sequence).to(tl.int64), tl.load(new_lengths + sequence)
     if block_tables is None:
-        first_row, new_length, cached_length = sequence * max_new_length, max_new_length, 0
+        cached_length = 0
         keys += first_row * key_stride
         values += first_row * value_stride
     else:
-        first_row = tl.load(starts + sequence).to(tl.int64)
-        new_length, cached_length = tl.load(new_lengths + sequence), tl.load(cached_lengths + sequence)
+        cached_length = tl.load(cached_lengths + sequence)
         block_tables += sequence * table_stride
     if first_query >= new_length:
         return
@@ -96,10 +102,12 @@ def _prefill_kernel(
                 positions, None, None, scale, SOFT_CAP, WINDOW, True, BLOCK_SIZE, HEAD_DIM, KEY_TILE,
             )  # fmt: skip
             start = edge
+        column = head // GROUP * HEAD_DIM
         diagonal = tl.maximum(first_position // KEY_TILE * KEY_TILE, start)
         total, peak, mass = attend_range(
             query, total, peak, mass, keys, values, key_stride, value_stride, block_tables, start, diagonal,
             positions, None, None, scale, SOFT_CAP, WINDOW, False, BLOCK_SIZE, HEAD_DIM, KEY_TILE,
+            None if key_tiles is None else (key_tiles, value_tiles, first_row.to(tl.int32), column.to(tl.int32)),
         )  # fmt: skip
         start = diagonal
     total, peak, mass = attend_range(
@@ -111,15 +119,17 @@ def _prefill_kernel(
         tl.store(log_masses + (first_row + queries) * HEADS + head, log2_mass(peak, mass), queries < new_length)
 
 
-def _tiling(target: Target, dim_tile: int, dtype: torch.dtype) -> dict[str, int]:
+def _tiling(target: Target, dim_tile: int, dtype: torch.dtype, is_paged: bool) -> dict[str, int]:
     """The largest tiles whose queries and pipelined keys and values fit in shared memory."""
     if dtype == torch.float32:  # Exact products run outside the matrix units, from registers.
         return {"QUERY_TILE": 32, "KEY_TILE": 32 if dim_tile <= 128 else 16, "num_warps": 8, "num_stages": 1}
     row_bytes = dim_tile * dtype.itemsize
-    # Wide heads need the registers that many queries would take, and gain more from two programs per multiprocessor.
-    first = (128, 64, 5) if dim_tile <= 64 else (64, 64, 3)
+    # Two small programs on a multiprocessor overlap one's softmax with the other's products. Through a block table,
+    # a key's address is itself loaded, so five stages buffer two tiles and three only one.
+    first = (128, 64, 3 if is_paged else 2) if dim_tile > 128 else (64, 64, 5 if is_paged and dim_tile > 64 else 3)
     for queries, keys, stages in (first, (128, 64, 2), (64, 32, 2), (32, 32, 1)):
-        if (queries + 2 * keys * stages) * row_bytes < 0.9 * target.shared_memory:
+        buffers = max(stages - 2 * is_paged, 1)
+        if (queries + 2 * keys * buffers) * row_bytes < 0.9 * target.shared_memory:
             break
     return {"QUERY_TILE": queries, "KEY_TILE": keys, "num_warps": 8 if queries == 128 else 4, "num_stages": stages}
 
@@ -147,15 +157,21 @@ def prefill_attention(
     """Fill the rows of the dense `out` that belong to `num_sequences` sequences from `first_sequence` on.
 
     `q` is `[tokens, heads, head_dim]`; `keys` and `values` are `[slots, kv_heads, head_dim]`. With no `block_tables`,
-    every sequence has `max_new_length` tokens, and a token's slot is its row.
+    nothing is cached and a token's slot is its row. With no `starts`, every sequence has `max_new_length` tokens.
     """
     q, keys, values = unit_stride(q), unit_stride(keys), unit_stride(values)
     _, heads, head_dim = q.shape
     dim_tile = max(16, power_of_two(head_dim))
-    tiling = _tiling(target_of(q.device), dim_tile, q.dtype)
+    if scale < 0:
+        q, scale = -q, -scale
+    tiling = _tiling(target_of(q.device), dim_tile, q.dtype, is_paged=block_tables is not None)
+    tiles = [None, None]
+    if block_tables is documents is None and dim_tile == head_dim == keys.stride(1) == values.stride(1):
+        tiles = [tiles_of(stored.flatten(1), [tiling["KEY_TILE"], head_dim]) for stored in (keys, values)]
+        tiles = tiles if all(tiles) else [None, None]
     launch(
         _prefill_kernel, (num_sequences * ceil_div(max_new_length, tiling["QUERY_TILE"]) * heads,),
-        q, keys, values, out, log_masses, block_tables, starts, new_lengths, cached_lengths, documents,
+        q, keys, values, out, log_masses, block_tables, starts, new_lengths, cached_lengths, documents, *tiles,
         first_sequence, max_new_length, 0 if block_tables is None else block_tables.stride(0),
         *q.stride()[:2], *keys.stride()[:2], *values.stride()[:2], scale,
         SOFT_CAP=soft_cap, WINDOW=window, BLOCK_SIZE=block_size, HEADS=heads, GROUP=heads // keys.shape[1],

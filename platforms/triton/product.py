@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from modelzoo.platforms.fused import Norm
-from modelzoo.platforms.triton.functions import activate, tanh
+from modelzoo.platforms.triton.functions import finish
 from modelzoo.platforms.triton.launch import (
     Target,
     ceil_div,
@@ -27,8 +27,9 @@ from modelzoo.platforms.triton.launch import (
     wait_for_inputs,
 )
 from modelzoo.platforms.triton.norm import normed
+from modelzoo.platforms.triton.tall_product import tall_product
 
-MAX_ROWS = 32
+_MAX_ROWS = 32
 #: A thread loads this many neighbouring values at once, and so can sum them without any other thread.
 _LANE = tl.constexpr(8)
 
@@ -241,16 +242,10 @@ def _product_kernel(
 
     if bias is not None:
         total += biases.to(tl.float32)[None, :]
+    up = None
     if GATED:
         total, up = tl.split(total.reshape(ROW_TILE, OUTPUT_TILE, 2))
-    if ACTIVATION is not None:
-        total, _ = activate(total, ACTIVATION)
-    if GATED:
-        total *= up
-    if SOFT_CAP is not None:
-        total = tanh(total / SOFT_CAP) * SOFT_CAP
-    if gate is not None:
-        total *= tl.sigmoid(tl.load(gate + rows, rows < num_rows).to(tl.float32))
+    total = finish(total, up, None if gate is None else tl.load(gate + rows, rows < num_rows), ACTIVATION, SOFT_CAP)
     tl.store(out + results, total + skipped, live)
 
 
@@ -289,7 +284,8 @@ def product(
     soft_cap: float | None = None,
     gate: Tensor | None = None,
     residual: Tensor | None = None,
-    dtype: torch.dtype | None = None,
+    consumes_residual: bool = False,
+    unrounded: bool = False,
     routing: Routing | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
@@ -309,9 +305,11 @@ def product(
             raise ValueError(f"A product of {tuple(x.shape)} needs {wanted} where it was given {tuple(tensor.shape)}.")
     if rows == 1 or routing is not None:
         tiling = _one_row_tiling(inputs, 1 if shares is None else shares.shape[1], weight.itemsize)
-    else:
+    elif rows <= _MAX_ROWS:
         tiling = _several_rows_tiling(target_of(x.device), rows, lines, inputs, weight.itemsize)
-    out = x.new_empty(shape, dtype=dtype) if out is None else out
+    else:
+        return tall_product(x, weight, bias, activation, gated, soft_cap, gate, residual, consumes_residual)
+    out = x.new_empty(shape, dtype=torch.float32 if unrounded else None) if out is None else out
     norm_weight, eps, norm_offset, center, norm_bias = norm or (None, 0.0, 0.0, False, None)
     launch(
         _product_kernel, (ceil_div(lines, tiling["LINES"]), ceil_div(rows, tiling["ROW_TILE"])),

@@ -36,7 +36,7 @@ from modelzoo.runtime.sampler import Draw
 from tests.support import InterpreterPlatform, decode_batch
 
 TARGETS = {
-    "sm_90": (GPUTarget("cuda", 90, 32), launch.Target(132, 232448, dependent_launch=True)),
+    "sm_90": (GPUTarget("cuda", 90, 32), launch.Target(132, 232448, dependent_launch=True, tile_copies=True)),
     "sm_86": (GPUTarget("cuda", 86, 32), launch.Target(82, 101376)),
     "gfx942": (GPUTarget("hip", "gfx942", 64), launch.Target(304)),
 }
@@ -44,21 +44,28 @@ TARGETS = {
 
 def attend(layer, dtype):
     cache = PagedKVCache([layer], 4, device="cpu", dtype=dtype)
-    batch = RaggedBatch(cache, 8, 2, 32)
+    batch = RaggedBatch(cache, 8, 3, 32)
     batch.insert_sequence([0], [[0]])
+    batch.insert_sequence([0, 0], [[2]], cached_length=1)
     batch.insert_sequence([0, 0], [[1]])
     batch.finalize()
-    q, k = (torch.zeros(3, heads, layer.head_dim, dtype=dtype) for heads in (layer.num_heads, layer.num_kv_heads))
+    q, k = (torch.zeros(5, heads, layer.head_dim, dtype=dtype) for heads in (layer.num_heads, layer.num_kv_heads))
     layer(q, k, k, batch)
     return q[None], k[None], k[None]
 
 
 def decode_fused():
     """Published shapes, cut to one block, so that the tiles are those of real models."""
-    small = {"num_hidden_layers": 1, "vocab_size": 2048, "pad_token_id": None}
+    small = {
+        "num_hidden_layers": 1,
+        "vocab_size": 2048,
+        "pad_token_id": None,
+        "bos_token_id": None,
+        "eos_token_id": None,
+    }
     for shape, changes, sizes in (
-        ("Llama-3.2-1B", {}, (1, 8, 32)),
-        ("gemma-3-1b", {}, (1,)),
+        ("Llama-3.2-1B", {}, (1, 8, 32, 256)),
+        ("gemma-3-1b", {"final_logit_softcapping": 30.0}, (1, 33)),
         ("Qwen1.5-MoE-A2.7B", {"num_experts": 6}, (1,)),
     ):
         model = modelzoo.from_config(SHAPES[shape] | small | changes, device="meta", dtype=torch.bfloat16)
@@ -99,7 +106,7 @@ def run_every_kernel():
     attend(Attention(2, 2, 256), torch.float32)
     attend(Attention(8, 4, 256, sliding_window=4096, soft_cap=50.0), torch.bfloat16)
     layer = Attention(9, 3, 64)
-    layer(*attend(layer, torch.bfloat16), PaddedBatch(torch.zeros(1, 3, dtype=torch.int32)))
+    layer(*attend(layer, torch.bfloat16), PaddedBatch(torch.zeros(1, 5, dtype=torch.int32)))
 
 
 def main(name):

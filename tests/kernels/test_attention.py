@@ -49,6 +49,36 @@ def test_options(options, dtype):
     check_paged(Attention(2, 1, 32, **options), MIXED, dtype)
 
 
+FRESH = [(5, 1), (20, 30), (0, 200), (0, 1), (0, 131)]
+
+
+@pytest.mark.parametrize(
+    ("head_dim", "options"),
+    [(64, {}), (128, {"sliding_window": 150}), (256, {"soft_cap": 50.0}), (80, {}), (32, {"scale": -1.0})],
+    ids=str,
+)
+def test_sequences_with_nothing_cached_read_the_steps_own_keys(hopper_tiles, head_dim, options, dtype):
+    layer = Attention(4, 2, head_dim, **options)
+    check_paged(layer, FRESH, dtype)
+    q, k, v = packed_qkv(layer, 2, 140, dtype=dtype)
+    assert_close(layer(q, k, v), native(layer, q, k, v))
+
+
+def test_attention_sees_what_a_changed_cache_write_stored():
+    layer = Attention(2, 1, 32)
+    layer.cache_write.register_forward_pre_hook(lambda _, args: (args[0].round(), args[1].round(), *args[2:]))
+    check_paged(layer, FRESH, torch.float32)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("soft_cap", [50.0, 1e5])
+def test_scores_far_from_the_cap(soft_cap):
+    layer = Attention(1, 1, 16, soft_cap=soft_cap)
+    for size in (0.1, 100):
+        q, k, v = packed_qkv(layer, 1, 70, dtype=torch.float16)
+        assert_close(layer(q * size, k * size, v), native(layer, q * size, k * size, v))
+
+
 def test_window_wider_than_several_tiles(dtype):
     check_paged(Attention(1, 1, 32, sliding_window=300), [(700, 1), (290, 260)], dtype)
 

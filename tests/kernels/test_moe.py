@@ -37,6 +37,14 @@ def test_experts(tokens, experts, top_k, hidden, width, activation, dtype):
         assert_same_gradients(layer, x, weights, extra=[chosen])
 
 
+@pytest.mark.parametrize(("hidden", "width"), [(72, 136), (33, 40)])
+def test_many_rows_through_the_copy_engine(hopper_tiles, hidden, width, dtype):
+    layer, x = Experts(3, hidden, width).to(DEVICE, dtype), randn(230, hidden, dtype=dtype)
+    weights, chosen = routed(230, 3, 2)
+    assert_close(layer(x, weights, chosen), native(layer, x, weights, chosen))
+    assert_same_gradients(layer, x, weights, extra=[chosen])
+
+
 @pytest.mark.parametrize("tokens", [1, 1100])
 def test_dropped_repeated_and_unused_choices(tokens):
     layer, x = Experts(5, 16, 16).to(DEVICE), randn(tokens, 16)

@@ -19,6 +19,8 @@ def test_every_kernel_compiles_within_the_targets_limits(target):
     report = json.loads(result.stdout)
 
     sources = "".join(file.read_text() for file in Path(modelzoo.platforms.triton.__file__).parent.glob("*.py"))
-    assert {needs["kernel"] for needs in report["kernels"]} == set(re.findall(r"def (_\w+_kernel)\(", sources))
+    kernels = set(re.findall(r"def (_\w+_kernel)\(", sources))
+    needs_copy_engine = set() if target == "sm_90" else {"_gated_product_kernel"}
+    assert {needs["kernel"] for needs in report["kernels"]} == kernels - needs_copy_engine
     for needs in report["kernels"]:
         assert needs["shared"] <= report["shared_limit"] and needs["threads"] <= 1024, needs

@@ -34,8 +34,8 @@ def check(x, weight, **options):
     assert_close(actual.float() / scale, truth / scale, x.dtype)
 
 
-@pytest.mark.parametrize("rows", [1, 3, 32])
-@pytest.mark.parametrize("variant", ["qkv", "gated", "layer norm", "shared expert", "head"])
+@pytest.mark.parametrize("rows", [1, 3, 32, 33])
+@pytest.mark.parametrize("variant", ["qkv", "gated", "layer norm", "shared expert", "down", "head"])
 def test_each_beginning_and_ending(dtype, rows, variant):
     inputs, outputs = 300, 22
 
@@ -47,6 +47,7 @@ def test_each_beginning_and_ending(dtype, rows, variant):
         "gated": {"norm": Norm(new(inputs), 1e-6, 1.0), "bias": new(outputs), "activation": "silu", "gated": True},
         "layer norm": {"norm": Norm(new(inputs), 1e-5, center=True, bias=new(inputs)), "activation": "gelu_tanh"},
         "shared expert": {"gate": randn(rows, 1), "residual": new(rows, outputs)},
+        "down": {"residual": new(rows, outputs)},
         "head": {"soft_cap": 1.5},
     }[variant]
     check(new(rows, inputs) + 1, new(outputs, inputs) / inputs**0.5, **options)
@@ -79,6 +80,23 @@ def test_a_matrix_of_more_than_two_to_the_31_values(rows):
     weight[-1] = 1
     out = current_platform().fused_kernels().product(weight.new_ones(rows, 1 << 13), weight)
     assert out[:, -1].tolist() == [1 << 13] * rows and not out[:, :-1].any()
+
+
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"), [(250, 72, 128), (1130, 200, 248), (256, 70, 128), (256, 64, 250)]
+)
+def test_many_gated_rows(hopper_tiles, rows, inputs, outputs):
+    """The last two shapes are not aligned for the copy engine."""
+    x, weight = randn(rows, inputs, dtype=torch.float16), randn(2 * outputs, inputs, dtype=torch.float16)
+    check(x, weight / inputs**0.5, activation="gelu_tanh", gated=True)
+
+
+def test_the_residual_is_left_alone_unless_it_is_given_up():
+    x, weight, residual = randn(40, 8), randn(4, 8), randn(40, 4)
+    before, product = residual.clone(), current_platform().fused_kernels().product
+    kept = product(x, weight, residual=residual)
+    assert torch.equal(residual, before)
+    assert_close(product(x, weight, residual=residual, consumes_residual=True), kept)
 
 
 def test_mismatched_shapes_are_refused():

@@ -43,6 +43,7 @@ def test_equal_logits_pass_together(rules):
         assert set(tokens.tolist()) == {1, 2, 3, 4}
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
 def test_logits_that_are_not_finite_still_give_a_token_of_the_vocabulary(value):
     tokens, _ = draws(torch.full((1, 1030), value, device=DEVICE, dtype=torch.float16), 1, top_k=3, top_p=0.5)

@@ -1,4 +1,4 @@
-"""Fused decode steps give what the modules give, and stand aside wherever they might not."""
+"""Fused steps give what the modules give, and stand aside wherever they might not."""
 
 import functools
 
@@ -26,6 +26,8 @@ from tests.support import (
     decode_batch,
     native,
     noisy,
+    random_prompts,
+    token_logprobs,
 )
 
 
@@ -89,6 +91,24 @@ def test_long_contexts_are_split_and_merged(fused, changes):
     model = tiny_model(num_hidden_layers=1, **changes)
     assert_same_step(model, [64, 65, 700], block_size=3)
     assert fused
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_prefills_and_mixed_steps_are_fused_too(fused, family):
+    model, prompts = tiny_model(family, num_hidden_layers=2 if ON_GPU else 1), random_prompts(3, 45)
+    engine = Engine(model, max_batch_tokens=40)
+    results, (score,) = engine.generate(prompts, max_new_tokens=2), engine.score(prompts[1][:35])
+    with use_platform("native"):
+        assert_follows(model, prompts, results)
+        assert score.logprobs == pytest.approx(token_logprobs(model, prompts[1][:35]), abs=1e-4)
+    assert fused
+
+
+def test_a_hook_keeps_what_it_saw_of_a_fused_blocks_input(fused):
+    model, seen = tiny_model(num_hidden_layers=1), []
+    model.model.embed_tokens.register_forward_hook(lambda _, args, out: seen.extend((out, out.clone())))
+    Engine(model).generate([1] * 40, max_new_tokens=1)
+    assert fused and torch.equal(*seen)
 
 
 def rope_with(**options):
@@ -188,8 +208,8 @@ def test_a_changed_block_alone_runs_as_modules(fused, reason):
     assert_same_step(model)
     assert fused == {0}
     lines = str(modelzoo.explain(model)).splitlines()
-    assert "Decode of model.layers.0: fused" in lines
-    assert any(line.startswith("Decode of model.layers.1: not fused") and reason in line for line in lines)
+    assert "In the engine, model.layers.0: fused" in lines
+    assert any(line.startswith("In the engine, model.layers.1: not fused") and reason in line for line in lines)
 
 
 @pytest.mark.parametrize(
@@ -277,7 +297,9 @@ def published(shape):
 @pytest.mark.parametrize(
     "shape", ["Llama-3.2-1B", "Qwen2.5-0.5B", "Qwen3-30B-A3B", "Qwen1.5-MoE-A2.7B", "gemma-2-2b", "gemma-3-1b"]
 )
-@pytest.mark.parametrize("cached_lengths", [[5000], [100, 300, 0, 1500, 255], list(range(0, 960, 30))], ids=len)
+@pytest.mark.parametrize(
+    "cached_lengths", [[5000], [100, 300, 0, 1500, 255], list(range(0, 960, 30)), [70] * 128], ids=len
+)
 def test_published_shapes_in_bf16_are_as_near_the_truth_as_their_modules(fused, shape, cached_lengths):
     model = published(shape)
     ours, modules = (step(model, cached_lengths, fuse=fuse)[0] for fuse in (True, False))
