@@ -90,29 +90,28 @@ def _prefill_kernel(
     peak = tl.full([QUERY_TILE], NO_SCORE, tl.float32)
     mass = tl.zeros([QUERY_TILE], tl.float32)
     query_documents = None
+    seen_by_all = None
     if documents is not None:
         documents += first_row
         query_documents = tl.maximum(tl.load(documents + queries, queries < new_length, other=0), 0)
     else:
         # Only the window's far edge and the diagonal need masks; every query sees the tiles between them.
-        if WINDOW is not None:
-            edge = tl.minimum(tl.cdiv(tl.maximum(stop - WINDOW, 0), KEY_TILE) * KEY_TILE, stop)
-            total, peak, mass = attend_range(
-                query, total, peak, mass, keys, values, key_stride, value_stride, block_tables, start, edge,
-                positions, None, None, scale, SOFT_CAP, WINDOW, True, BLOCK_SIZE, HEAD_DIM, KEY_TILE,
-            )  # fmt: skip
-            start = edge
+        edge = 0 if WINDOW is None else start + tl.cdiv(tl.maximum(stop - WINDOW - start, 0), KEY_TILE) * KEY_TILE
+        diagonal = edge + tl.maximum(first_position - edge, 0) // KEY_TILE * KEY_TILE
         column = head // GROUP * HEAD_DIM
-        diagonal = tl.maximum(first_position // KEY_TILE * KEY_TILE, start)
         total, peak, mass = attend_range(
-            query, total, peak, mass, keys, values, key_stride, value_stride, block_tables, start, diagonal,
+            query, total, peak, mass, keys, values, key_stride, value_stride, block_tables, edge, diagonal,
             positions, None, None, scale, SOFT_CAP, WINDOW, False, BLOCK_SIZE, HEAD_DIM, KEY_TILE,
             None if key_tiles is None else (key_tiles, value_tiles, first_row.to(tl.int32), column.to(tl.int32)),
         )  # fmt: skip
-        start = diagonal
+        if WINDOW is None:
+            start = diagonal
+        else:
+            seen_by_all = (edge, diagonal)
     total, peak, mass = attend_range(
         query, total, peak, mass, keys, values, key_stride, value_stride, block_tables, start, stop,
         positions, documents, query_documents, scale, SOFT_CAP, WINDOW, True, BLOCK_SIZE, HEAD_DIM, KEY_TILE,
+        None, seen_by_all,
     )  # fmt: skip
     tl.store(out + (rows * HEADS + head) * HEAD_DIM + features, normalized(total, mass), mask)
     if log_masses is not None:
