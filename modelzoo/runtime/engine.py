@@ -166,11 +166,10 @@ class Engine:
     def _stream(self, request: GenerationRequest, sampling: Sampling) -> Iterator[TextChunk]:
         with contextlib.ExitStack() as stack:
             with self._workspace.turn():
-                loop = GenerationLoop(
-                    self._workspace.runner, stack.enter_context(self._workspace.scheduled([request])), sampling
-                )
+                scheduler = stack.enter_context(self._workspace.scheduled([request]))
+            loop = GenerationLoop(self._workspace.runner, scheduler, sampling)
             while request.finish_reason is None:
-                with self._workspace.turn(resumes=True):
+                with self._workspace.turn(resumes=scheduler):
                     if not loop.advance():
                         return
                 text = "" if request.text is None else request.text.release(finished=request.stopped)

@@ -42,6 +42,7 @@ _KNOWN: dict[str, tuple[type, ...]] = {
     "experts": (Experts,),
     "logprobs": (Logprobs,),
 }
+_WEIGHT_NAMES = ("weight", "bias", "gate_up_proj", "down_proj")
 
 #: A module that a plan skips: its name, itself, and the classes that it may have.
 _Skipped = tuple[str, nn.Module, tuple[type, ...]]
@@ -92,10 +93,12 @@ class Plan:
                 return f"{name} is of class {f'{cls.__module__}.' if is_namesake else ''}{cls.__name__}"
             if reason := inspection.interception(module, patched) or _unusual_setting(module, self._kernels):
                 return f"{name} {reason}"
-        parameters = [(f"{name}.{key}", p) for name, m, _ in skipped for key, p in m.named_parameters(recurse=False)]
+        # By attribute, since a weight may have been turned into a buffer or a bare tensor.
+        held = ((f"{name}.{key}", getattr(m, key, None)) for name, m, _ in skipped for key in _WEIGHT_NAMES)
+        parameters = [(name, value) for name, value in held if isinstance(value, Tensor)]
         self._matrix = matrix = next((p for _, p in parameters if p.ndim > 1), None)
         for name, parameter in parameters:
-            if type(parameter) is not nn.Parameter or not parameter.is_contiguous():
+            if type(parameter) not in (nn.Parameter, Tensor) or not parameter.is_contiguous():
                 return f"{name} is not a plain, dense tensor"
             if parameter.dtype not in self._kernels.DTYPES:
                 return f"{name} is {parameter.dtype}"

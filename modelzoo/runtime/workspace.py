@@ -30,15 +30,14 @@ class Workspace:
         #: Those of the calls that hold blocks, and which of these calls have ended.
         self._schedulers: list[Scheduler] = []
         self._ended: deque[Scheduler] = deque()
-        self._has_failed = False
         with torch.inference_mode(False), evaluating(model.modules()):
             self._survey = Survey(model)
             self.pool = BlockPool(empty_cache_for(model, limits.block_size), limits)
             self.runner = Runner(model, self.pool, limits.max_batch_tokens, limits.max_batch_sequences)
 
     @contextmanager
-    def turn(self, *, resumes: bool = False) -> Iterator[None]:
-        """Sole use of the model, in eval mode. Unless a stream `resumes`, first follow any change to the model."""
+    def turn(self, *, resumes: Scheduler | None = None) -> Iterator[None]:
+        """Sole use of the model, in eval mode. Unless it `resumes` a stream, first follow any change to the model."""
         if self._running_thread == threading.get_ident():
             raise RuntimeError("The engine was called from inside its own step. Use a second Engine for that.")
         # Not inference mode, even if the caller's: buffers outlive the call, and hooks may keep what they see.
@@ -47,13 +46,17 @@ class Workspace:
                 self._running_thread = threading.get_ident()
                 modes.enter_context(evaluating(self._survey.modules))
                 self._reclaim_blocks()
-                if not resumes and not self._survey.is_current():
+                if resumes is None and not self._survey.is_current():
                     modes.enter_context(evaluating(self._model.modules()))
                     survey = Survey(self._model)
                     if survey.cache_layout != self._survey.cache_layout:
                         self.clear()
                     self._survey = survey
                 yield
+            except BaseException:
+                if resumes is not None:  # Now, before another thread's call can see the stream's blocks.
+                    self._abandon(resumes)
+                raise
             finally:
                 self._running_thread = None
 
@@ -75,7 +78,8 @@ class Workspace:
         try:
             yield scheduler
         except BaseException as error:
-            self._has_failed |= not isinstance(error, GeneratorExit)
+            if self._running_thread == threading.get_ident() and not isinstance(error, GeneratorExit):
+                self._abandon(scheduler)
             raise
         finally:
             self._ended.append(scheduler)
@@ -92,16 +96,16 @@ class Workspace:
 
     def _reclaim_blocks(self) -> None:
         while self._ended:
-            scheduler = self._ended.popleft()
-            self._schedulers.remove(scheduler)
             self.pool.forget_free_memory()
-            if not self._has_failed:
+            if (scheduler := self._ended.popleft()) in self._schedulers:
+                self._schedulers.remove(scheduler)
                 scheduler.evict()
-        if self._has_failed:
-            # A step may have stopped anywhere, with blocks named and never written. Open calls are still right.
-            for group in self.pool.groups:
-                group.reset(block for scheduler in self._schedulers for block in scheduler.blocks(group))
-            self._has_failed = False
+
+    def _abandon(self, failed: Scheduler) -> None:
+        """Its step may have stopped anywhere, with blocks named and never written. Other calls' blocks are right."""
+        self._schedulers = [scheduler for scheduler in self._schedulers if scheduler is not failed]
+        for group in self.pool.groups:
+            group.reset(block for scheduler in self._schedulers for block in scheduler.blocks(group))
 
     def _evict_others(self, asking: Holdings) -> None:
         for scheduler in self._schedulers:

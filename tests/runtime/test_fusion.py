@@ -176,7 +176,14 @@ def replace_activation(block):
     block.mlp.act_fn = functools.partial(GeluAndMul.forward_native, GeluAndMul())
 
 
+def make_bare_and_strided(block):
+    weight = block.self_attn.o_proj.weight.data
+    del block.self_attn.o_proj.weight
+    block.self_attn.o_proj.weight = weight.T.contiguous().T
+
+
 CHANGES = {
+    "o_proj.weight is not a plain": make_bare_and_strided,
     "model.layers.1 has a hook": lambda block: block.register_forward_hook(lambda _, args, out: out + 1),
     "cache_write has a hook": lambda block: block.self_attn.attn.cache_write.register_forward_pre_hook(
         lambda _, args: (-args[0], *args[1:])

@@ -166,11 +166,12 @@ class TestAcrossCalls:
         assert_follows(model, prompts, engine.generate(prompts, max_new_tokens=1))
         assert computed(steps) == 37
 
-    def test_blocks_of_a_step_that_failed_are_not_kept(self, model, monkeypatch):
+    @pytest.mark.parametrize("method", ["generate", "stream"])
+    def test_blocks_of_a_step_that_failed_are_not_kept(self, model, monkeypatch, method):
         engine, prompts = Engine(model, keep_prefix_cache=True), random_prompts(40)
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
             patch.setattr(engine._workspace.runner, "choose_tokens", lambda *_: 1 / 0)
-            engine.generate(prompts)
+            list(getattr(engine, method)(prompts[0]))
         assert_follows(model, prompts, engine.generate(prompts, max_new_tokens=3))
         assert_no_leak(engine)
 
