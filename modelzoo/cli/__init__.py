@@ -6,8 +6,6 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from modelzoo.imports import import_heavy
-
 _COMMANDS = {
     "generate": "continue text",
     "chat": "talk to an instruction-tuned model",
@@ -28,7 +26,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if unknown := [item for item in rest if item.startswith("-")]:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     try:
-        commands = import_heavy("modelzoo.cli.commands")
+        from modelzoo.cli import commands
+
         getattr(commands, arguments.command)(arguments, arguments.settings + rest)
     except KeyboardInterrupt:
         return 130
