@@ -226,7 +226,7 @@ def _decode_kernel(
             )  # fmt: skip
 
 
-def _tiling(target: Target, programs: int, dim_tile: int, itemsize: int) -> dict[str, int]:
+def _tiling(target: Target, programs: int, dim_tile: int, itemsize: int, reads_ahead: bool) -> dict[str, int]:
     """With few programs latency decides, and with many the rate at which they read."""
     small_tile = clamp(16384 // (dim_tile * itemsize), 16, 64)
     # A key's address is itself loaded, from the block table, so two tiles in flight take five stages.
@@ -234,7 +234,7 @@ def _tiling(target: Target, programs: int, dim_tile: int, itemsize: int) -> dict
         key_tile, early, warps, stages = small_tile, False, 4, 2
     elif programs <= target.multiprocessors:  # As many keys as the registers hold, fetched before the query exists.
         key_tile, early, warps, stages = min(16384 // dim_tile, 256), True, 4 if dim_tile <= 64 else 8, 1
-    elif programs <= 2 * target.multiprocessors:
+    elif reads_ahead and programs <= 2 * target.multiprocessors:
         key_tile, early, warps, stages = 128 if dim_tile <= 64 else 32, True, 4, 5
     else:  # Small tiles let several programs share a multiprocessor and hide each other's loads.
         key_tile, early, warps, stages = small_tile, False, 2 if dim_tile <= 128 else 4, 5
@@ -263,7 +263,7 @@ def attend_into(
     group, dim_tile = heads // kv_heads, max(16, power_of_two(head_dim))
     head_tiles, merged_heads = ceil_div(group, _HEAD_TILE), min(power_of_two(group), _HEAD_TILE)
     programs = rows * kv_heads * head_tiles
-    tiling = _tiling(target, programs, dim_tile, q.itemsize)
+    tiling = _tiling(target, programs, dim_tile, q.itemsize, reads_ahead=new is not None)
     splits = _splits(target, programs) if programs <= len(pages.counters) else 1
     partials = log_masses = None
     if splits > 1:
