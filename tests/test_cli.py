@@ -8,6 +8,7 @@ import transformers
 
 from modelzoo import Engine
 from modelzoo.cli import main
+from modelzoo.runtime.block_pool import BlockGroup
 from tests.support import SMOLLM2, TINY, save_tiny_llama
 
 AWKWARD = 'a=${oc.env:HOME} "quoted", [x] \\ é\u2028世界'
@@ -89,6 +90,14 @@ def test_chat_remembers_the_conversation(run, engine):
         *answers
     )
     assert run("chat", "--system", "Be brief.", "--prompt", "one")[1] == answers[0] + "\n"
+
+
+@pytest.mark.parametrize(("settings", "keeps"), [([], True), (["engine.keep_prefix_cache=false"], False)])
+def test_a_chat_keeps_what_it_has_computed(run, monkeypatch, settings, keeps):
+    shared, share = [], BlockGroup.share
+    monkeypatch.setattr(BlockGroup, "share", lambda group, name: shared.append(name) or share(group, name))
+    assert run("chat", "engine.block_size=4", *settings, stdin=b"one\ntwo\n", terminal=True)[0] == 0
+    assert bool(shared) == keeps
 
 
 def test_explain_with_parts_from_the_current_folder(run, tmp_path):
