@@ -79,8 +79,7 @@ class DecodeGraphs:
         if self._valid_for != (survey, survey.switches()) or not survey.is_current():
             self._valid_for = None
         if not self._weights:
-            tensors = (t for m in survey.modules for t in (*m._parameters.values(), *m._buffers.values()))
-            self._weights = [tensor.detach() for tensor in tensors if tensor is not None]
+            self._weights = [tensor.detach() for tensor in survey.tensors]
         batch.capturing = True
         try:
             self._replays[key] = self._recorder.record(step, refuse_waits=bool(self._survey.user_modules))

@@ -46,7 +46,8 @@ class Snapshot:
             namespaces += (vars(m), m._modules, m._parameters, m._buffers, m._forward_hooks, m._forward_pre_hooks)
         self._views = [namespace.values() for namespace in namespaces]
         self._contents = self._present_contents()
-        self._tensors = [value for value in self._contents if isinstance(value, Tensor)]
+        #: Parameters, buffers and bare tensors alike.
+        self.tensors = list(dict.fromkeys(value for value in self._contents if isinstance(value, Tensor)))
         self._places = self._present_places()
 
     def is_current(self) -> bool:
@@ -58,7 +59,7 @@ class Snapshot:
         return [*map(type, self._modules), *chain.from_iterable(self._views)]
 
     def _present_places(self) -> list[Hashable]:
-        return [_summary(tensor, 0) for tensor in self._tensors]
+        return [_summary(tensor, 0) for tensor in self.tensors]
 
 
 def global_interception(device: torch.device) -> str | None:
@@ -122,7 +123,8 @@ def _summary(value: Any, depth: int) -> Hashable:
     if isinstance(value, Tensor):
         # A graph repeats in-place work on the device, but not on the host.
         on_host = value.is_cpu and depth > 0 and not value.is_inference()
-        return value.data_ptr(), value.dtype, value.shape, value.stride(), on_host and value._version
+        place = (value.data_ptr(), value.stride()) if value.layout == torch.strided else id(value)
+        return place, value.dtype, value.shape, on_host and value._version
     if depth == 0 or isinstance(value, nn.Module | type | ModuleType):
         return id(value)
     if isinstance(value, dict | list | tuple | set | deque):

@@ -70,8 +70,6 @@ class _ModelState:
 
     def __init__(self, survey: Survey) -> None:
         self._survey = survey
-        owned = (t for m in survey.modules for t in (*m.parameters(recurse=False), *m.buffers(recurse=False)))
-        self._tensors = list(dict.fromkeys(owned))
         self._values, self._digest = self._present_values(), self._present_digest()
 
     def describes(self, survey: Survey) -> bool:
@@ -79,13 +77,14 @@ class _ModelState:
         return same and torch.equal(self._present_digest(), self._digest)
 
     def _present_values(self) -> Hashable:
-        versions = tuple(tensor._version for tensor in self._tensors if not tensor.is_inference())
+        versions = tuple(tensor._version for tensor in self._survey.tensors if not tensor.is_inference())
         return versions, inspection.python_values(self._survey.user_modules), self._survey.switches()
 
     def _present_digest(self) -> Tensor:
         """Each matrix times one fixed vector, and the other tensors whole: the cost of about one decode step."""
         parts, probes = [], {}
-        for tensor in self._tensors:
+        for tensor in map(Tensor.to_dense, self._survey.tensors):
+            tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
             if tensor.ndim > 1 and tensor.is_floating_point():
                 kind = (tensor.shape[-1], tensor.dtype, tensor.device)
                 if kind not in probes:

@@ -41,6 +41,7 @@ class Survey:
                 rope.frequencies_on(self.device)
         self._interception = next(filter(None, (_interception(*entry) for entry in named)), None)
         self._snapshot = inspection.Snapshot(self.modules, Rotation)
+        self.tensors = [tensor for tensor in self._snapshot.tensors if not tensor.is_meta]
 
     def is_current(self) -> bool:
         return self._snapshot.is_current()

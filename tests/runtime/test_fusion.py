@@ -104,6 +104,16 @@ def test_prefills_and_mixed_steps_are_fused_too(fused, family):
     assert fused
 
 
+def test_a_step_that_needs_a_gradient_runs_as_modules(fused):
+    model, gradients = tiny_model(num_hidden_layers=1), []
+    for fuse in (True, False):
+        with torch.enable_grad():
+            logits = step(model, [5], fuse=fuse)[0]
+            gradients.append(torch.autograd.grad(logits.square().sum(), model.model.layers[0].mlp.down_proj.weight))
+    assert not fused
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
 def test_a_hook_keeps_what_it_saw_of_a_fused_blocks_input(fused):
     model, seen = tiny_model(num_hidden_layers=1), []
     model.model.embed_tokens.register_forward_hook(lambda _, args, out: seen.extend((out, out.clone())))

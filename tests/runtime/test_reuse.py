@@ -128,6 +128,7 @@ CHANGES = {
     "norm weight": lambda model: model.model.layers[0].input_layernorm.weight.data.add_(1),
     "hook": lambda model: model.model.layers[0].register_forward_hook(lambda _, args, out: -out),
     "setting": lambda model: setattr(model.model.rotary_emb, "base", 3.0),
+    "bare tensor": lambda model: model.model.rotary_emb.inv_freq.data.div_(4),
     "module": lambda model: setattr(model.model.layers[0], "mlp", nn.Identity()),
     "global": lambda model: SETTINGS.update(shift=SETTINGS["shift"] + 1),
 }
@@ -165,6 +166,15 @@ class TestAcrossCalls:
         CHANGES[change](model)
         assert_follows(model, prompts, engine.generate(prompts, max_new_tokens=1))
         assert computed(steps) == 37
+
+    @pytest.mark.parametrize("keep", [False, True])
+    def test_a_model_may_hold_sparse_meta_and_complex_tensors(self, model, keep):
+        model.model.norm.register_buffer("pattern", torch.eye(3, device=model.device).to_sparse())
+        model.model.norm.template = torch.empty(2, 3, device="meta")
+        model.model.norm.phases = torch.ones(2, 3, dtype=torch.complex64, device=model.device)
+        engine, prompts = Engine(model, keep_prefix_cache=keep), random_prompts(20)
+        for _ in range(2):
+            assert_follows(model, prompts, engine.generate(prompts, max_new_tokens=3))
 
     @pytest.mark.parametrize("method", ["generate", "stream"])
     def test_blocks_of_a_step_that_failed_are_not_kept(self, model, monkeypatch, method):
