@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from modelzoo.layers.gradients import WithTensors, differentiable, is_tracked, needs_gradient
 from modelzoo.layers.op import into, kernel, widen
 from modelzoo.layers.repeating import RepeatingOp
-from modelzoo.platforms.triton import MAX_NORM_BACKWARD_WIDTH, why_unusable
+from modelzoo.platforms.fused import Norm
+from modelzoo.platforms.triton import MAX_NORM_BACKWARD_WIDTH
 
 #: The normed tensor, or with a residual `(normed, sum)`.
 Normed = Tensor | tuple[Tensor, Tensor]
@@ -27,12 +28,11 @@ class _Norm(RepeatingOp):
 
     def decline_cuda(self, x: Tensor, *args: Any, **kwargs: Any) -> str | None:
         # A subclass may give itself a weight per head, say, which native broadcasts.
-        width = shape[-1] if (shape := x.shape) else 0
-        if (weight := self.weight) is not None and weight.shape != (width,):
+        if (weight := self.weight) is not None and weight.shape != x.shape[-1:]:
             return "the weight is not one value per feature"
-        if width > MAX_NORM_BACKWARD_WIDTH and needs_gradient(self, x, args, kwargs):
+        if x.ndim and x.shape[-1] > MAX_NORM_BACKWARD_WIDTH and needs_gradient(self, x, args, kwargs):
             return f"the backward kernel takes rows of up to {MAX_NORM_BACKWARD_WIDTH} features"
-        return why_unusable(x, *args, *kwargs.values())
+        return super().decline_cuda(x, *args, **kwargs)
 
     def _kernel_settings(self) -> _Settings:
         raise NotImplementedError
@@ -259,20 +259,21 @@ class LayerNorm(_Norm):
         return f"{self.hidden_size}, eps={self.variance_epsilon}"
 
 
+def fused_norm(layer: Any) -> Norm:
+    """A built-in norm as fused kernels take it."""
+    _, eps, _, center, weight_offset, *_ = layer._kernel_settings()
+    return Norm(layer.weight, eps, weight_offset, center, layer.bias if isinstance(layer, LayerNorm) else None)
+
+
 # Functions, not methods: the kernels would ignore an override of a helper method.
 def _check_shapes(width: int, x: Tensor, residual: Tensor | None = None, addition: Tensor | None = None) -> None:
-    shape = x.shape
-    if not shape or shape[-1] != width:
-        raise ValueError(f"The norm has width {width}, but its input has shape {tuple(shape)}.")
-    if residual is not None and residual.shape != shape:
-        raise ValueError(f"residual has shape {tuple(residual.shape)}, but the input has shape {tuple(shape)}.")
-    if addition is not None:
-        if residual is None:
-            raise ValueError("post_residual_addition needs a residual.")
-        if addition.shape != shape:
-            raise ValueError(
-                f"post_residual_addition has shape {tuple(addition.shape)}, but the input has {tuple(shape)}."
-            )
+    if x.ndim == 0 or x.shape[-1] != width:
+        raise ValueError(f"The norm has width {width}, but its input has shape {tuple(x.shape)}.")
+    if addition is not None and residual is None:
+        raise ValueError("post_residual_addition needs a residual.")
+    for name, term in (("residual", residual), ("post_residual_addition", addition)):
+        if term is not None and term.shape != x.shape:
+            raise ValueError(f"{name} has shape {tuple(term.shape)}, but the input has shape {tuple(x.shape)}.")
 
 
 def _wide_sum(x: Tensor, residual: Tensor | None, addition: Tensor | None) -> Tensor:

@@ -5,20 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from modelzoo.layers import (
-    MLP,
-    Gemma3RMSNorm,
-    GemmaRMSNorm,
-    LayerNorm,
-    LogitsProcessor,
-    MoE,
-    RaggedBatch,
-    Rotation,
-    SiluAndMul,
-)
+from modelzoo.layers import MLP, LogitsProcessor, MoE, RaggedBatch, Rotation, SiluAndMul
 from modelzoo.layers.attention import check_inputs
 from modelzoo.layers.experts import check_choices
 from modelzoo.layers.moe import check_router_logits
+from modelzoo.layers.norm import fused_norm
 from modelzoo.models import Gemma2Block
 from modelzoo.platforms.fused import FusedKernels, NewToken, Norm, Pages, Rotary
 
@@ -26,26 +17,18 @@ from modelzoo.platforms.fused import FusedKernels, NewToken, Norm, Pages, Rotary
 def run_block(
     kernels: FusedKernels, block: Any, hidden: Tensor, rotation: Rotation | None, batch: RaggedBatch
 ) -> Tensor:
-    first, second = norm_of(block.input_layernorm), norm_of(block.post_attention_layernorm)
+    first, second = fused_norm(block.input_layernorm), fused_norm(block.post_attention_layernorm)
     if not isinstance(block, Gemma2Block):
         hidden = _attention(kernels, block.self_attn, hidden, first, rotation, batch, residual=hidden)
         return _feed_forward(kernels, block.mlp, hidden, second, residual=hidden)
     attended = _attention(kernels, block.self_attn, hidden, first, rotation, batch, residual=None)
     hidden = kernels.add_normed(hidden, attended, second)
-    fed = _feed_forward(kernels, block.mlp, hidden, norm_of(block.pre_feedforward_layernorm), residual=None)
-    return kernels.add_normed(hidden, fed, norm_of(block.post_feedforward_layernorm))
+    fed = _feed_forward(kernels, block.mlp, hidden, fused_norm(block.pre_feedforward_layernorm), residual=None)
+    return kernels.add_normed(hidden, fed, fused_norm(block.post_feedforward_layernorm))
 
 
 def run_head(kernels: FusedKernels, processor: LogitsProcessor, hidden: Tensor, head: Any) -> Tensor:
     return kernels.product(hidden, head.weight, head.bias, soft_cap=processor.soft_cap)[:, : processor.vocab_size]
-
-
-def norm_of(layer: Any) -> Norm:
-    if isinstance(layer, LayerNorm):
-        return Norm(layer.weight, layer.variance_epsilon, center=True, bias=layer.bias)
-    if isinstance(layer, Gemma3RMSNorm):
-        return Norm(layer.weight, layer.eps, weight_offset=1.0)
-    return Norm(layer.weight, layer.variance_epsilon, weight_offset=float(isinstance(layer, GemmaRMSNorm)))
 
 
 def _attention(
@@ -69,7 +52,7 @@ def _decode_attention(
     attention, (q, k, v) = layer.attn, layer.split_heads(packed)
     check_inputs(attention, q, k, v, batch)
     normed = layer.q_norm is not None and layer.k_norm is not None
-    q_norm, k_norm = (norm_of(layer.q_norm), norm_of(layer.k_norm)) if normed else (None, None)
+    q_norm, k_norm = (fused_norm(layer.q_norm), fused_norm(layer.k_norm)) if normed else (None, None)
     rotary = None if rotation is None else Rotary(rotation.cos, rotation.sin, rotation.rope.interleaved)
     cache = batch.cache.visit(attention)
     rows = (batch.token_to_sequence, batch.positions, batch.counters)

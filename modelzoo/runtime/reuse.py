@@ -19,14 +19,17 @@ _NAME_BYTES = 16
 class Reuse:
     """What one call may do with its blocks."""
 
-    #: Whether windowed layers give back blocks that have left the window.
-    slides: bool = False
-    #: Starts every block's name, so that only calls with the same salt share. None where no block is shared.
+    #: Starts every block's name, so that only calls with the same salt share. None where nothing is reused.
     salt: bytes | None = None
     #: Whether later calls may have this salt too.
     keeps: bool = False
     #: Prompts longer than this rotate their keys differently, each by its own length.
     same_angles_up_to: float = float("inf")
+
+    @property
+    def slides(self) -> bool:
+        """Whether windowed layers give back blocks that have left the window."""
+        return self.salt is not None
 
     def extend_names(
         self, names: list[bytes], tokens: list[int], prompt_length: int, block_size: int, count: int
@@ -62,7 +65,7 @@ class ReusePolicy:
         if is_new:
             self._salt = os.urandom(_NAME_BYTES)
             self._kept = _ModelState(survey) if self._keeps else None
-        return Reuse(True, self._salt, self._keeps, survey.same_angles_up_to), is_new
+        return Reuse(self._salt, self._keeps, survey.same_angles_up_to), is_new
 
 
 class _ModelState:

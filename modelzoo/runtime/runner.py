@@ -107,7 +107,6 @@ class Runner:
 
     def token_logprobs(self, chunks: Sequence[Chunk], rows: Sequence[int], targets: Sequence[int]) -> TokenLogprobs:
         """What these rows of the step give to `targets`."""
-        self._last_step = None
         self._fill(chunks, None, all_logits=True)
         return protocol.token_logprobs(self._forward(), self.batch, self.upload(rows), self.upload(targets))
 
