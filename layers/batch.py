@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -20,7 +21,7 @@ from modelzoo.platforms import platform_for
 _ALIGNMENT = 4
 _TOKEN_FIELDS = 4
 _SEQUENCE_FIELDS = 3
-_COUNTERS = 256
+_COUNTERS = 1024
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,7 @@ class RaggedBatch:
         self.platform_data: Any = None
         #: What the shared decoder calls in place of these modules in this step: the engine's fused plans.
         self.plans: Mapping[nn.Module, Callable[..., Tensor]] = {}
-        self._token_ids: list[int] = []
+        self._token_ids = array("I")
         self._sequences: list[SequenceSpan] = []
 
     def insert_sequence(
@@ -130,7 +131,7 @@ class RaggedBatch:
         if len(blocks) != self._groups or any(not hasattr(table, "__len__") or len(table) < needed for table in blocks):
             raise ValueError(f"{length} tokens need a list of {needed} blocks for each of {self._groups} cache groups.")
         span = SequenceSpan(start, new_length, cached_length, prompt_length or length, [t[:needed] for t in blocks])
-        self._token_ids.extend(token_ids)
+        self._token_ids += array("I", token_ids if isinstance(token_ids, array) else list(token_ids))
         self._sequences.append(span)
         self.finalized = False
 
@@ -144,11 +145,11 @@ class RaggedBatch:
         fields_size = self._fields_size(tokens, sequences)
         width = max((len(span.blocks[0]) for span in self._sequences), default=0)
 
-        with self._staging.borrow() as (host, array):
+        with self._staging.borrow() as (host, values):
             tables = slice(fields_size, fields_size + self._groups * real_sequences * width)
             table_shape = (self._groups, real_sequences, width)
-            array[: tables.stop] = 0
-            self._fill(*self._split(array, tokens, sequences), array[tables].reshape(table_shape))
+            values[: tables.stop] = 0
+            self._fill(*self._split(values, tokens, sequences), values[tables].reshape(table_shape))
             self._fields[:fields_size].copy_(host[:fields_size], non_blocking=True)
             self.block_tables[:, :real_sequences, :width].copy_(host[tables].view(table_shape), non_blocking=True)
 
@@ -196,7 +197,10 @@ class RaggedBatch:
 
     def last_tokens(self, rows: Tensor) -> Tensor:
         """Of a tensor with a row per token, the row of each sequence's last token. A decode step keeps its padding."""
-        return rows if self.is_decode else rows[(self.starts + self.new_lengths - 1)[: self.num_sequences]]
+        return rows if self.is_decode else rows[self.last_rows()]
+
+    def last_rows(self) -> Tensor:
+        return (self.starts + self.new_lengths - 1)[: self.num_sequences]
 
     def context_slots(self, group: int) -> list[Tensor]:
         """For each sequence, the cache slot of each of its tokens, cached and new. Computed once a step."""
@@ -248,14 +252,16 @@ class RaggedBatch:
                 raise ValueError(f"A block table names a block outside the cache, which has {num_blocks}.")
         lengths = np.fromiter(chain.from_iterable(span[:4] for span in self._sequences), np.int32).reshape(-1, 4).T
         starts, new_lengths, cached_lengths, prompt_lengths = lengths
-        owners = np.repeat(np.arange(len(starts)), new_lengths)
-        positions = np.arange(count) + (cached_lengths - starts)[owners]
+        owners = np.arange(len(starts), dtype=np.int32).repeat(new_lengths)
+        positions = np.arange(count, dtype=np.int32) + (cached_lengths - starts).repeat(new_lengths)
 
         per_sequence[:, : len(starts)] = lengths[:_SEQUENCE_FIELDS]
         per_token[2, count:] = per_token[_TOKEN_FIELDS:, count:] = -1
-        rope_lengths = np.maximum(prompt_lengths[owners], positions + 1)
+        rope_lengths = np.maximum(prompt_lengths.repeat(new_lengths), positions + 1)
         per_token[:_TOKEN_FIELDS, :count] = (self._token_ids, positions, owners, rope_lengths)
-        per_token[_TOKEN_FIELDS:, :count] = tables[:, owners, positions // size] * size + positions % size
+        columns = positions // size
+        blocks = tables.reshape(self._groups, -1).take(owners * tables.shape[-1] + columns, 1)
+        per_token[_TOKEN_FIELDS:, :count] = (blocks - columns) * size + positions
         self._max_new_length = int(new_lengths.max(initial=0))
         self._num_fresh = int(np.argmax(np.append(cached_lengths[::-1], 1) > 0))
         self._num_decodes = len(starts) if count == len(starts) else int(np.argmax(new_lengths > 1))

@@ -48,7 +48,8 @@ class BlockGroup:
         return self.num_blank + len(self._idle)
 
     def take(self, count: int) -> list[int]:
-        blocks = [self._blank.pop() for _ in range(min(count, len(self._blank)))]
+        blocks = self._blank[: -count - 1 : -1]
+        del self._blank[len(self._blank) - len(blocks) :]
         first = self._never_used_from
         self._never_used_from = min(first + count - len(blocks), self.size)
         blocks += range(first, self._never_used_from)

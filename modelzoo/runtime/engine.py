@@ -16,7 +16,7 @@ from modelzoo.runtime import protocol
 from modelzoo.runtime.block_pool import Limits
 from modelzoo.runtime.generating import GenerationLoop, GenerationRequest, seed_for
 from modelzoo.runtime.options import Options, Sampling, integer, number, report_unapplied, resolve
-from modelzoo.runtime.prompts import Conversation, Prompt, PromptEncoder, is_conversation
+from modelzoo.runtime.prompts import Conversation, Prompt, PromptEncoder, Tokens, is_conversation
 from modelzoo.runtime.results import Generation, Score, TextChunk
 from modelzoo.runtime.scoring import ScoringRequest, run_scoring
 from modelzoo.runtime.text import Detokenizer, GrowingText
@@ -151,7 +151,7 @@ class Engine:
     def _defaults(self) -> Mapping[str, Any]:
         return getattr(self._model, "generation_config", None) or {}
 
-    def _generate(self, prompts: list[list[int]], n: int, options: Options, *, continues: bool) -> list[Generation]:
+    def _generate(self, prompts: list[Tokens], n: int, options: Options, *, continues: bool) -> list[Generation]:
         sampling = resolve(options, self._defaults, len(prompts))
         with self._workspace.turn():
             requests = self._requests(prompts, integer("n", n, 1), sampling, continues=continues, streaming=False)
@@ -173,10 +173,10 @@ class Engine:
                     if not loop.advance():
                         return
                 text = "" if request.text is None else request.text.release(finished=request.stopped)
-                yield TextChunk.of(text, request.tokens[-1:], request.logprobs[-1:], request.finish_reason)
+                yield TextChunk.of(text, [request.tokens[-1]], request.logprobs[-1:], request.finish_reason)
 
     def _requests(
-        self, prompts: list[list[int]], n: int, sampling: Sampling, *, continues: bool, streaming: bool
+        self, prompts: list[Tokens], n: int, sampling: Sampling, *, continues: bool, streaming: bool
     ) -> list[GenerationRequest]:
         if sampling.stop and self._detokenizer is None:
             raise ValueError("Stop strings need a tokenizer. Pass tokenizer= to the Engine, or use stop_token_ids.")
@@ -184,7 +184,7 @@ class Engine:
         max_lengths = self._max_lengths(list(zip(map(len, prompts), sampling.max_new_tokens, strict=True)))
         return [
             GenerationRequest(
-                tokens=list(prompt),
+                tokens=prompt[:],
                 length=len(prompt),
                 prompt_length=len(prompt),
                 max_length=max_length,

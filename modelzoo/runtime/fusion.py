@@ -113,10 +113,13 @@ class BlockPlan(Plan):
     def __init__(self, name: str, block: nn.Module, ropes: dict[str, nn.Module], kernels: FusedKernels) -> None:
         super().__init__(name, block, kernels)
         self._ropes = ropes
+        #: Whether nothing else holds the block's input, and whether its output is read only for the logits.
+        self.owns_input = self.feeds_head_alone = False
 
     def __call__(self, hidden: Tensor, rotation: Rotation | None, batch: RaggedBatch) -> Tensor:
         if self._takes(hidden, batch) and (rotation is None or self._takes_rotation(rotation, len(hidden))):
-            return run_block(self._kernels, self.module, hidden, rotation, batch)
+            liberties = (self.owns_input, self.feeds_head_alone)
+            return run_block(self._kernels, self.module, hidden, rotation, batch, *liberties)
         return self.module(hidden, rotation, batch)
 
     def _skipped(self) -> Iterator[_Skipped]:
@@ -155,8 +158,11 @@ def obstacle_to_fusion(device: torch.device) -> str | None:
     return "the reference path is forced" if switches.native else inspection.global_interception(device)
 
 
-def plans_for(model: nn.Module, kernels: FusedKernels) -> dict[nn.Module, Any]:
-    """A plan for each block of the shared decoder and for the head, wherever in `model` they are."""
+def plans_for(model: nn.Module, kernels: FusedKernels, *, unwatched: bool = False) -> dict[nn.Module, Any]:
+    """A plan for each block of the shared decoder and for the head, wherever in `model` they are.
+
+    `unwatched` promises that the model has no hook and no user code, and that its caller reads only the logits.
+    """
     plans: dict[nn.Module, Any] = {}
     for name, module in model.named_modules():
         prefix = f"{name}." if name else ""
@@ -166,6 +172,11 @@ def plans_for(model: nn.Module, kernels: FusedKernels) -> dict[nn.Module, Any]:
             ropes = {prefix + key: child for key, child in module.named_children() if key.startswith("rotary_emb")}
             for index, block in enumerate(module.layers):
                 plans[block] = BlockPlan(f"{prefix}layers.{index}", block, ropes, kernels)
+    if unwatched and isinstance(model, models.CausalLM):
+        blocks = list(model.model.layers)
+        for block in blocks:
+            plans[block].owns_input = True
+            plans[block].feeds_head_alone = block not in blocks[:-1]
     return plans
 
 

@@ -2,13 +2,13 @@
 
 import math
 import random
-from array import array
 from dataclasses import dataclass, field
 
 import torch
 
 from modelzoo.runtime.holdings import Request
 from modelzoo.runtime.options import Sampling
+from modelzoo.runtime.prompts import Tokens
 from modelzoo.runtime.results import FinishReason
 from modelzoo.runtime.runner import NOT_FINITE, Runner, Step
 from modelzoo.runtime.scheduler import Scheduler
@@ -26,15 +26,15 @@ class GenerationRequest(Request):
 
     @property
     def new_tokens(self) -> list[int]:
-        return self.tokens[self.prompt_length :]
+        return self.tokens[self.prompt_length :].tolist()
 
 
-def seed_for(seed: int | None, prompt: list[int], sample: int) -> int:
+def seed_for(seed: int | None, prompt: Tokens, sample: int) -> int:
     """A request's own seed. With none from the caller it follows `torch.manual_seed`."""
     if seed is None:
         return int(torch.randint(1 << _SEED_BITS, (), device="cpu"))
     # With the prompt mixed in, prompts that share a seed do not all draw their unlikely tokens at the same step.
-    return random.Random(f"{seed} {sample} ".encode() + array("q", prompt).tobytes()).getrandbits(_SEED_BITS)
+    return random.Random(f"{seed} {sample} ".encode() + prompt.tobytes()).getrandbits(_SEED_BITS)
 
 
 class GenerationLoop:

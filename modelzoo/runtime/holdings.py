@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from modelzoo.runtime.block_pool import BlockGroup, BlockPool
+from modelzoo.runtime.prompts import Tokens
 from modelzoo.runtime.reuse import Reuse
 
 #: Room set aside at the start of a call for each request's new tokens. Past it, the cache grows on demand.
@@ -17,7 +18,7 @@ class Request:
     """A sequence as the scheduler sees it: each time all `length` tokens have run, it gains one, up to `max_length`."""
 
     #: While the device is still choosing the newest token, this is one shorter than `length`.
-    tokens: list[int]
+    tokens: Tokens
     length: int
     max_length: int
     prompt_length: int
@@ -59,7 +60,7 @@ class Holdings:
         """Mark the requests that have a block in common, and grow the cache once for those that will run first."""
         size, pool = self._block_size, self._pool
         if self._reuse.salt is not None:
-            openings = [tuple(request.tokens[:size]) for request in requests]
+            openings = [request.tokens[:size].tobytes() for request in requests]
             counts = Counter(openings)
             for request, opening in zip(requests, openings, strict=True):
                 request.names = [] if self._reuse.keeps or counts[opening] > 1 else None

@@ -15,16 +15,20 @@ from modelzoo.platforms.fused import FusedKernels, NewToken, Norm, Pages, Rotary
 
 
 def run_block(
-    kernels: FusedKernels, block: Any, hidden: Tensor, rotation: Rotation | None, batch: RaggedBatch
+    kernels: FusedKernels,
+    block: Any,
+    hidden: Tensor,
+    rotation: Rotation | None,
+    batch: RaggedBatch,
+    owns_input: bool,
+    feeds_head_alone: bool,
 ) -> Tensor:
-    first, second = fused_norm(block.input_layernorm), fused_norm(block.post_attention_layernorm)
-    if not isinstance(block, Gemma2Block):
-        hidden = _attention(kernels, block.self_attn, hidden, first, rotation, batch, residual=hidden)
-        return _feed_forward(kernels, block.mlp, hidden, second, residual=hidden)
-    attended = _attention(kernels, block.self_attn, hidden, first, rotation, batch, residual=None)
-    hidden = kernels.add_normed(hidden, attended, second)
-    fed = _feed_forward(kernels, block.mlp, hidden, fused_norm(block.pre_feedforward_layernorm), residual=None)
-    return kernels.add_normed(hidden, fed, fused_norm(block.post_feedforward_layernorm))
+    """With `feeds_head_alone`, the rows that the head does not read are left unfinished."""
+    attended = _attention(kernels, block.self_attn, hidden, fused_norm(block.input_layernorm), rotation, batch)
+    if not feeds_head_alone or batch.is_decode or batch.all_logits:
+        return _after_attention(kernels, block, hidden, attended, owns_input)
+    rows = batch.last_rows()
+    return hidden.index_put_((rows,), _after_attention(kernels, block, hidden[rows], attended[rows], True))
 
 
 def run_head(kernels: FusedKernels, processor: LogitsProcessor, hidden: Tensor, head: Any) -> Tensor:
@@ -32,18 +36,21 @@ def run_head(kernels: FusedKernels, processor: LogitsProcessor, hidden: Tensor, 
 
 
 def _attention(
-    kernels: FusedKernels,
-    layer: Any,
-    hidden: Tensor,
-    norm: Norm,
-    rotation: Rotation | None,
-    batch: RaggedBatch,
-    residual: Tensor | None,
+    kernels: FusedKernels, layer: Any, hidden: Tensor, norm: Norm, rotation: Rotation | None, batch: RaggedBatch
 ) -> Tensor:
-    qkv, o = layer.qkv_proj, layer.o_proj
-    packed = kernels.product(hidden, qkv.weight, qkv.bias, norm=norm)
+    packed = kernels.product(hidden, layer.qkv_proj.weight, layer.qkv_proj.bias, norm=norm)
     attend = partial(_decode_attention, kernels, layer) if batch.is_decode else layer.attend
-    return kernels.product(attend(packed, rotation, batch), o.weight, o.bias, residual=residual)
+    return attend(packed, rotation, batch)
+
+
+def _after_attention(kernels: FusedKernels, block: Any, hidden: Tensor, attended: Tensor, owns_input: bool) -> Tensor:
+    o, norm = block.self_attn.o_proj, fused_norm(block.post_attention_layernorm)
+    if not isinstance(block, Gemma2Block):
+        hidden = kernels.product(attended, o.weight, o.bias, residual=hidden, consumes_residual=owns_input)
+        return _feed_forward(kernels, block.mlp, hidden, norm, residual=hidden)
+    hidden = kernels.add_normed(hidden, kernels.product(attended, o.weight, o.bias), norm)
+    fed = _feed_forward(kernels, block.mlp, hidden, fused_norm(block.pre_feedforward_layernorm), residual=None)
+    return kernels.add_normed(hidden, fed, fused_norm(block.post_feedforward_layernorm))
 
 
 def _decode_attention(
@@ -65,7 +72,6 @@ def _feed_forward(kernels: FusedKernels, mlp: Any, hidden: Tensor, norm: Norm, r
     if isinstance(mlp, MoE):
         return _mixture(kernels, mlp, *kernels.norm_for_products(hidden, norm), residual)
     activated, down = _activated(kernels, mlp, hidden, norm), mlp.down_proj
-    # Unlike the block's input, which a hook may hold, this residual is the plan's own.
     return kernels.product(activated, down.weight, down.bias, residual=residual, consumes_residual=True)
 
 

@@ -1,14 +1,17 @@
 """Turning what users pass as prompts, conversations and continuations into checked token ids."""
 
-import operator
+from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeAlias
 
+import numpy as np
 from jinja2 import TemplateError
 
 Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
+#: Checked ids. Unlike a list, an array is copied into a step without a look at each item.
+Tokens: TypeAlias = "array[int]"
 
 
 class PromptEncoder:
@@ -16,7 +19,7 @@ class PromptEncoder:
         self.tokenizer = tokenizer
         self.vocab_size = vocab_size
 
-    def prompts(self, prompts: Prompt | Iterable[Prompt]) -> list[list[int]]:
+    def prompts(self, prompts: Prompt | Iterable[Prompt]) -> list[Tokens]:
         """One prompt or many. Text gets the tokenizer's special tokens."""
         listed = as_batch(prompts)
         texts = iter(self._tokenize([prompt for prompt in listed if isinstance(prompt, str) and prompt], special=True))
@@ -30,7 +33,7 @@ class PromptEncoder:
 
     def conversations(
         self, messages: Conversation | Sequence[Conversation], template_arguments: Mapping[str, Any] | None = None
-    ) -> list[list[int]]:
+    ) -> list[Tokens]:
         """One conversation or many, each ready for the assistant's turn."""
         if not getattr(self.tokenizer, "chat_template", None):
             raise ValueError("Chat needs a tokenizer with a chat template. For a base model, use generate.")
@@ -49,7 +52,7 @@ class PromptEncoder:
 
     def pairs(
         self, prompts: Prompt | Iterable[Prompt], continuations: Prompt | Iterable[Prompt]
-    ) -> list[tuple[list[int], list[int]]]:
+    ) -> list[tuple[Tokens, Tokens]]:
         """The ids of each prompt and of its continuation. A single prompt serves every continuation."""
         listed, endings = as_batch(prompts), as_batch(continuations)
         encoded = self.prompts(listed)
@@ -60,7 +63,8 @@ class PromptEncoder:
         pairs = []
         for index, (prompt, ids, ending) in enumerate(zip(listed, encoded, endings, strict=True)):
             if isinstance(ending, str) and ending:
-                ids, ending = self._split_text(prompt, ids, ending)
+                context, ending = self._split_text(prompt, ids.tolist(), ending)
+                ids = self._checked(context, f"Prompt {index}")
             pairs.append((ids, self._checked(ending, f"Continuation {index}")))
         return pairs
 
@@ -85,17 +89,20 @@ class PromptEncoder:
             text.encode()  # Names a lone surrogate, which the tokenizer would report as a wrong type.
         return self.tokenizer(texts, add_special_tokens=special, verbose=False)["input_ids"]
 
-    def _checked(self, tokens: Any, label: str) -> list[int]:
+    def _checked(self, tokens: Any, label: str) -> Tokens:
         try:
             if isinstance(tokens, bytes | Mapping):
                 raise TypeError
-            ids = list(map(operator.index, tokens.tolist() if hasattr(tokens, "tolist") else tokens))
+            listed = list(tokens.tolist() if hasattr(tokens, "tolist") else tokens)
+            ids = array("I", listed)
+            if np.asarray(ids).max(initial=0) < self.vocab_size:
+                return ids
+        except OverflowError:
+            pass
         except TypeError:
             raise TypeError(f"{label} must be a string or a list of integer token ids, not {tokens!r:.60}.") from None
-        if ids and not 0 <= min(ids) <= max(ids) < self.vocab_size:
-            outside = next(token for token in ids if not 0 <= token < self.vocab_size)
-            raise ValueError(f"{label} has the token id {outside}, outside the vocabulary of {self.vocab_size}.")
-        return ids
+        outside = next(token for token in listed if not 0 <= token < self.vocab_size)
+        raise ValueError(f"{label} has the token id {outside}, outside the vocabulary of {self.vocab_size}.")
 
 
 def as_batch(prompts: Any) -> list[Any]:

@@ -1,7 +1,6 @@
 """When a cache block may serve another request than the one that filled it, or be given back early."""
 
 import os
-from array import array
 from collections.abc import Hashable
 from dataclasses import dataclass
 from hashlib import blake2b
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from modelzoo.runtime import inspection
+from modelzoo.runtime.prompts import Tokens
 from modelzoo.runtime.survey import Survey
 
 _NAME_BYTES = 16
@@ -31,15 +31,13 @@ class Reuse:
         """Whether windowed layers give back blocks that have left the window."""
         return self.salt is not None
 
-    def extend_names(
-        self, names: list[bytes], tokens: list[int], prompt_length: int, block_size: int, count: int
-    ) -> None:
+    def extend_names(self, names: list[bytes], tokens: Tokens, prompt_length: int, block_size: int, count: int) -> None:
         """Bring `names` up to `count` blocks. A name stands for everything that the block's contents depend on."""
         assert self.salt is not None
         angles = prompt_length if prompt_length > self.same_angles_up_to else 0
         name = names[-1] if names else self.salt + angles.to_bytes(8)
         for start in range(len(names) * block_size, count * block_size, block_size):
-            name = blake2b(name + array("q", tokens[start : start + block_size]), digest_size=_NAME_BYTES).digest()
+            name = blake2b(name + tokens[start : start + block_size].tobytes(), digest_size=_NAME_BYTES).digest()
             names.append(name)
 
 

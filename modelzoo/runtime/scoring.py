@@ -9,6 +9,7 @@ import torch
 
 from modelzoo.layers.logits import TokenLogprobs
 from modelzoo.runtime.holdings import Request
+from modelzoo.runtime.prompts import Tokens
 from modelzoo.runtime.results import Score
 from modelzoo.runtime.runner import NOT_FINITE, Runner
 from modelzoo.runtime.scheduler import Scheduler
@@ -26,7 +27,7 @@ class ScoringRequest(Request):
         return self.first_scored - 1
 
     @classmethod
-    def of(cls, tokens: list[int], first_scored: int) -> "ScoringRequest":
+    def of(cls, tokens: Tokens, first_scored: int) -> "ScoringRequest":
         total = len(tokens)
         # The last token is only predicted, never run.
         length = total - 1 if first_scored < total else total
@@ -62,4 +63,4 @@ def run_scoring(
             request.is_greedy &= sum(islice(greedy, count)) == count
     if any(math.isnan(logprob) for request in requests for logprob in request.logprobs):
         raise FloatingPointError(NOT_FINITE)
-    return [Score(request.tokens[request.first_scored :], request.logprobs, request.is_greedy) for request in requests]
+    return [Score(each.tokens[each.first_scored :].tolist(), each.logprobs, each.is_greedy) for each in requests]

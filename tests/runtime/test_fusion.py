@@ -1,5 +1,6 @@
 """Fused steps give what the modules give, and stand aside wherever they might not."""
 
+import contextlib
 import functools
 
 import pytest
@@ -12,7 +13,7 @@ from modelzoo import Engine
 from modelzoo.layers import Experts, GeluAndMul, LayerNorm, Linear, MoE, RMSNorm, RotaryEmbedding, SiluAndMul
 from modelzoo.models import DecoderBlock, Gemma2Block, LlamaBlock
 from modelzoo.platforms import current_platform, use_platform
-from modelzoo.runtime import fusion
+from modelzoo.runtime import fusion, plans
 from modelzoo.runtime.options import Rules
 from modelzoo.runtime.sampler import Sampler
 from tests.families import FAMILIES, fields_of
@@ -119,6 +120,54 @@ def test_a_hook_keeps_what_it_saw_of_a_fused_blocks_input(fused):
     model.model.embed_tokens.register_forward_hook(lambda _, args, out: seen.extend((out, out.clone())))
     Engine(model).generate([1] * 40, max_new_tokens=1)
     assert fused and torch.equal(*seen)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen2_moe"])
+def test_the_last_block_finishes_only_the_rows_that_the_head_reads(monkeypatch, family):
+    model, prompts, rows, finish = tiny_model(family), [[1, 2, 3], [4] * 6], [], plans._after_attention
+    monkeypatch.setattr(plans, "_after_attention", lambda *args: rows.append(len(args[2])) or finish(*args))
+    results = Engine(model).generate(prompts, max_new_tokens=1)
+    assert rows == [9, 2]
+    with use_platform("native"):
+        assert_follows(model, prompts, results)
+
+
+@pytest.mark.parametrize("watcher", ["hook", "global hook", "subclass", "wrapper"])
+def test_whoever_can_see_the_last_hidden_state_sees_every_row_finished(watcher):
+    model, seen, prompt = tiny_model(), [], [5, 3, 8, 1]
+    expected = native(model, torch.tensor([prompt], device=DEVICE), output_hidden_states=True).hidden_states[-1][0]
+
+    def note(module, args, out):
+        seen.extend([out] if module is model.model.norm else [])
+
+    class Watching(RMSNorm):
+        def forward(self, x):
+            note(self, (x,), out := super().forward(x))
+            return out
+
+    class Wrapper(nn.Sequential):
+        def forward(self, input_ids, batch):
+            out = self[0](input_ids, batch=batch, output_hidden_states=True)
+            seen.append(out.hidden_states[-1])
+            return out
+
+    with contextlib.ExitStack() as stack:
+        if watcher == "hook":
+            model.model.norm.register_forward_hook(note)
+        elif watcher == "global hook":
+            stack.enter_context(nn.modules.module.register_module_forward_hook(note))
+        elif watcher == "subclass":
+            model.model.norm.__class__ = Watching
+        Engine(Wrapper(model) if watcher == "wrapper" else model).generate(prompt, max_new_tokens=1)
+    torch.testing.assert_close(seen, [expected], atol=1e-4, rtol=1e-4)
+
+
+def test_a_last_block_that_also_comes_earlier_finishes_every_row():
+    model, prompts = tiny_model(), [[1, 2, 3, 4]]
+    model.model.layers.insert(0, model.model.layers[-1])
+    results = Engine(model).generate(prompts, max_new_tokens=1)
+    with use_platform("native"):
+        assert_follows(model, prompts, results)
 
 
 def rope_with(**options):
