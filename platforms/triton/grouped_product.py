@@ -21,7 +21,55 @@ from modelzoo.platforms.triton.launch import (
     tiles_of,
 )
 
-_TALL = 128
+_TALL = tl.constexpr(128)
+
+
+@triton.jit
+def _multiply_tile(
+    x: tl.tensor,
+    matrices: tl.tensor,
+    out: tl.tensor,
+    order: tl.tensor,
+    matrix_tiles: tl.tensor,
+    expert: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    first_column: tl.tensor,
+    OUTPUT_STRIDE: tl.constexpr,
+    INPUT_STRIDE: tl.constexpr,
+    PAIRS_PER_ROW: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    ROW_TILE: tl.constexpr,
+    OUTPUT_TILE: tl.constexpr,
+    INPUT_TILE: tl.constexpr,
+) -> None:
+    sorted_rows = start + tl.arange(0, ROW_TILE)
+    live = sorted_rows < stop
+    pairs = tl.load(order + sorted_rows, live, other=0).to(tl.int64)[:, None]
+    columns = first_column + tl.arange(0, OUTPUT_TILE)[None, :]
+    # With an activation, a tile of gates and its tile of up projections stand side by side in one product.
+    HALVES: tl.constexpr = 1 if ACTIVATION is None else 2
+    lanes = tl.arange(0, HALVES * OUTPUT_TILE)[None, :]
+    lines = first_column + lanes % OUTPUT_TILE
+    matrices += (lines + lanes // OUTPUT_TILE * OUTPUTS) * OUTPUT_STRIDE
+    x += pairs // PAIRS_PER_ROW * INPUTS
+    total = tl.zeros([ROW_TILE, HALVES * OUTPUT_TILE], tl.float32)
+    for first in range(0, INPUTS, INPUT_TILE):
+        inner = first + tl.arange(0, INPUT_TILE)
+        rows = tl.load(x + inner[None, :], live[:, None] & (inner < INPUTS)[None, :], other=0.0)
+        if matrix_tiles is None:
+            mask = (inner < INPUTS)[:, None] & (lines < OUTPUTS)
+            weights = tl.load(matrices + inner[:, None] * INPUT_STRIDE, mask, other=0.0)
+        else:
+            stacked = matrix_tiles.load([expert * HALVES, first_column, first])
+            weights = tl.trans(stacked.reshape(HALVES * OUTPUT_TILE, INPUT_TILE))
+        total = tl.dot(rows, weights, total, input_precision="ieee")
+    if ACTIVATION is not None:
+        gates, up = tl.split(total.reshape(ROW_TILE, 2, OUTPUT_TILE).permute(0, 2, 1))
+        total = finish(gates, up, None, ACTIVATION, None)
+    tl.store(out + pairs * OUTPUTS + columns, total, live[:, None] & (columns < OUTPUTS))
 
 
 @triton.jit
@@ -58,35 +106,20 @@ def _grouped_product_kernel(
     expert = tl.sum(passed.to(tl.int32))
     if expert >= EXPERTS:
         return
-    sorted_rows = (
-        tl.load(bounds + 2 * expert) + (tile - tl.sum(tl.where(passed, tiles, 0))) * ROW_TILE + tl.arange(0, ROW_TILE)
-    )
-    live = sorted_rows < tl.load(bounds + 2 * expert + 1)
-    pairs = tl.load(order + sorted_rows, live, other=0).to(tl.int64)[:, None]
-
-    first_column = tl.program_id(0) % COLUMN_TILES * OUTPUT_TILE
-    columns = first_column + tl.arange(0, OUTPUT_TILE)[None, :]
-    # With an activation, a tile of gates and its tile of up projections stand side by side in one product.
-    HALVES: tl.constexpr = 1 if ACTIVATION is None else 2
-    lanes = tl.arange(0, HALVES * OUTPUT_TILE)[None, :]
-    lines = first_column + lanes % OUTPUT_TILE
-    matrices += expert.to(tl.int64) * expert_stride + (lines + lanes // OUTPUT_TILE * OUTPUTS) * OUTPUT_STRIDE
-    x += pairs // PAIRS_PER_ROW * INPUTS
-    total = tl.zeros([ROW_TILE, HALVES * OUTPUT_TILE], tl.float32)
-    for first in range(0, INPUTS, INPUT_TILE):
-        inner = first + tl.arange(0, INPUT_TILE)
-        rows = tl.load(x + inner[None, :], live[:, None] & (inner < INPUTS)[None, :], other=0.0)
-        if matrix_tiles is None:
-            mask = (inner < INPUTS)[:, None] & (lines < OUTPUTS)
-            weights = tl.load(matrices + inner[:, None] * INPUT_STRIDE, mask, other=0.0)
-        else:
-            stacked = matrix_tiles.load([expert * HALVES, first_column, first])
-            weights = tl.trans(stacked.reshape(HALVES * OUTPUT_TILE, INPUT_TILE))
-        total = tl.dot(rows, weights, total, input_precision="ieee")
-    if ACTIVATION is not None:
-        gates, up = tl.split(total.reshape(ROW_TILE, 2, OUTPUT_TILE).permute(0, 2, 1))
-        total = finish(gates, up, None, ACTIVATION, None)
-    tl.store(out + pairs * OUTPUTS + columns, total, live[:, None] & (columns < OUTPUTS))
+    start = tl.load(bounds + 2 * expert) + (tile - tl.sum(tl.where(passed, tiles, 0))) * ROW_TILE
+    stop, first_column = tl.load(bounds + 2 * expert + 1), tl.program_id(0) % COLUMN_TILES * OUTPUT_TILE
+    matrices += expert.to(tl.int64) * expert_stride
+    # An expert's last tile is often nearly empty.
+    if ROW_TILE >= _TALL and stop - start <= ROW_TILE // 2:
+        _multiply_tile(
+            x, matrices, out, order, matrix_tiles, expert, start, stop, first_column, OUTPUT_STRIDE, INPUT_STRIDE,
+            PAIRS_PER_ROW, OUTPUTS, INPUTS, ACTIVATION, ROW_TILE // 2, OUTPUT_TILE, INPUT_TILE,
+        )  # fmt: skip
+    else:
+        _multiply_tile(
+            x, matrices, out, order, matrix_tiles, expert, start, stop, first_column, OUTPUT_STRIDE, INPUT_STRIDE,
+            PAIRS_PER_ROW, OUTPUTS, INPUTS, ACTIVATION, ROW_TILE, OUTPUT_TILE, INPUT_TILE,
+        )  # fmt: skip
 
 
 @triton.jit
@@ -126,7 +159,7 @@ def _tiling(target: Target, pairs_per_expert: int, dtype: torch.dtype, gated: bo
         return {"ROW_TILE": 32, "OUTPUT_TILE": 64, "INPUT_TILE": 32, "num_warps": 4, "num_stages": 2}
     if pairs_per_expert > 48:
         return {
-            "ROW_TILE": _TALL,
+            "ROW_TILE": _TALL.value,
             "OUTPUT_TILE": 128 if gated else 256,
             "INPUT_TILE": 64,
             "num_warps": 8,
@@ -145,7 +178,7 @@ def grouped_product(
     tiling = _tiling(target_of(x.device), pairs // experts, x.dtype, activation is not None)
     row_tiles = clamp(pairs // tiling["ROW_TILE"] + experts, 0, pairs)
     tiles = None
-    if tiling["ROW_TILE"] >= _TALL and matrices.is_contiguous():
+    if tiling["ROW_TILE"] >= _TALL.value and matrices.is_contiguous():
         tile = [1 if activation is None else 2, tiling["OUTPUT_TILE"], tiling["INPUT_TILE"]]
         tiles = tiles_of(matrices.view(-1, outputs, x.shape[1]), tile)
     launch(

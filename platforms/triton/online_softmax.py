@@ -135,7 +135,7 @@ def attend_range(
 @triton.jit
 def normalized(total: tl.tensor, mass: tl.tensor) -> tl.tensor:
     """The attention output; zeros for a row that saw no key."""
-    return total / tl.where(mass == 0, 1.0, mass)[:, None]
+    return total * (1 / tl.where(mass == 0, 1.0, mass))[:, None]
 
 
 @triton.jit

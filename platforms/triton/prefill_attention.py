@@ -18,6 +18,8 @@ from modelzoo.platforms.triton.launch import (
 )
 from modelzoo.platforms.triton.online_softmax import NO_SCORE, attend_range, log2_mass, normalized
 
+_MAX_PACKED_HEADS = 8
+
 
 @triton.jit(do_not_specialize=["first_sequence", "max_new_length", "table_stride"])
 def _prefill_kernel(
@@ -50,16 +52,19 @@ def _prefill_kernel(
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     DIM_TILE: tl.constexpr,
-    QUERY_TILE: tl.constexpr,
+    ROW_TILE: tl.constexpr,
+    PACKED_HEADS: tl.constexpr,
     KEY_TILE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     await_inputs(PDL)
-    # Neighbouring programs are heads that share keys, and a sequence's last tiles, its longest, start first.
+    # A tile's rows are a few queries of several heads that share keys. The longest tiles, the last, start first.
+    QUERY_TILE: tl.constexpr = ROW_TILE // PACKED_HEADS
+    PACKS: tl.constexpr = HEADS // PACKED_HEADS
     tiles = tl.cdiv(max_new_length, QUERY_TILE)
-    head = (tl.program_id(0) % HEADS).to(tl.int64)
-    first_query = (tiles - 1 - tl.program_id(0) // HEADS % tiles) * QUERY_TILE
-    sequence = (first_sequence + tl.program_id(0) // HEADS // tiles).to(tl.int64)
+    head = (tl.program_id(0) % PACKS * PACKED_HEADS).to(tl.int64)
+    first_query = (tiles - 1 - tl.program_id(0) // PACKS % tiles) * QUERY_TILE
+    sequence = (first_sequence + tl.program_id(0) // PACKS // tiles).to(tl.int64)
     keys += head // GROUP * key_head_stride
     values += head // GROUP * value_head_stride
     if starts is None:
@@ -76,19 +81,19 @@ def _prefill_kernel(
     if first_query >= new_length:
         return
 
-    queries = first_query + tl.arange(0, QUERY_TILE)
-    rows = (first_row + queries)[:, None]
+    queries = first_query + tl.arange(0, ROW_TILE) // PACKED_HEADS
+    rows, heads = first_row + queries, head + tl.arange(0, ROW_TILE) % PACKED_HEADS
     features = tl.arange(0, DIM_TILE)[None, :]
     mask = (queries < new_length)[:, None] & (features < HEAD_DIM)
-    query = tl.load(q + rows * q_token_stride + head * q_head_stride + features, mask, other=0.0)
+    query = tl.load(q + (rows * q_token_stride + heads * q_head_stride)[:, None] + features, mask, other=0.0)
     positions = cached_length + queries
     first_position = cached_length + first_query
     stop = cached_length + tl.minimum(first_query + QUERY_TILE, new_length)
     start = 0 if WINDOW is None else tl.maximum(first_position - WINDOW + 1, 0)
 
-    total = tl.zeros([QUERY_TILE, DIM_TILE], tl.float32)
-    peak = tl.full([QUERY_TILE], NO_SCORE, tl.float32)
-    mass = tl.zeros([QUERY_TILE], tl.float32)
+    total = tl.zeros([ROW_TILE, DIM_TILE], tl.float32)
+    peak = tl.full([ROW_TILE], NO_SCORE, tl.float32)
+    mass = tl.zeros([ROW_TILE], tl.float32)
     query_documents = None
     seen_by_all = None
     if documents is not None:
@@ -113,24 +118,27 @@ def _prefill_kernel(
         positions, documents, query_documents, scale, SOFT_CAP, WINDOW, True, BLOCK_SIZE, HEAD_DIM, KEY_TILE,
         None, seen_by_all,
     )  # fmt: skip
-    tl.store(out + (rows * HEADS + head) * HEAD_DIM + features, normalized(total, mass), mask)
+    tl.store(out + (rows * HEADS + heads)[:, None] * HEAD_DIM + features, normalized(total, mass), mask)
     if log_masses is not None:
-        tl.store(log_masses + (first_row + queries) * HEADS + head, log2_mass(peak, mass), queries < new_length)
+        tl.store(log_masses + rows * HEADS + heads, log2_mass(peak, mass), queries < new_length)
 
 
-def _tiling(target: Target, dim_tile: int, dtype: torch.dtype, is_paged: bool) -> dict[str, int]:
+def _tiling(target: Target, dim_tile: int, dtype: torch.dtype, is_paged: bool, is_plain: bool) -> dict[str, int]:
     """The largest tiles whose queries and pipelined keys and values fit in shared memory."""
     if dtype == torch.float32:  # Exact products run outside the matrix units, from registers.
-        return {"QUERY_TILE": 32, "KEY_TILE": 32 if dim_tile <= 128 else 16, "num_warps": 8, "num_stages": 1}
+        return {"ROW_TILE": 32, "KEY_TILE": 32 if dim_tile <= 128 else 16, "num_warps": 8, "num_stages": 1}
     row_bytes = dim_tile * dtype.itemsize
-    # Two small programs on a multiprocessor overlap one's softmax with the other's products. Through a block table,
-    # a key's address is itself loaded, so five stages buffer two tiles and three only one.
-    first = (128, 64, 3 if is_paged else 2) if dim_tile > 128 else (64, 64, 5 if is_paged and dim_tile > 64 else 3)
+    if is_plain and target.tile_copies and dim_tile <= 128:
+        # With registers capped, more programs share a multiprocessor, and one's softmax overlaps another's products.
+        rows, registers = (64, 96) if dim_tile <= 64 else (128, 128)
+        return {"ROW_TILE": rows, "KEY_TILE": 64, "num_warps": rows // 16, "num_stages": 2, "maxnreg": registers}
+    # Through a block table, a key's address is itself loaded, so five stages buffer two tiles and three only one.
+    first = (128, 64, 3 if is_paged else 2) if dim_tile > 128 else (128, 64, 5) if is_paged else (64, 64, 3)
     for queries, keys, stages in (first, (128, 64, 2), (64, 32, 2), (32, 32, 1)):
         buffers = max(stages - 2 * is_paged, 1)
         if (queries + 2 * keys * buffers) * row_bytes < 0.9 * target.shared_memory:
             break
-    return {"QUERY_TILE": queries, "KEY_TILE": keys, "num_warps": 8 if queries == 128 else 4, "num_stages": stages}
+    return {"ROW_TILE": queries, "KEY_TILE": keys, "num_warps": 8 if queries == 128 else 4, "num_stages": stages}
 
 
 @operator(writes=("out", "log_masses"))
@@ -163,18 +171,22 @@ def prefill_attention(
     dim_tile = max(16, power_of_two(head_dim))
     if scale < 0:
         q, scale = -q, -scale
-    tiling = _tiling(target_of(q.device), dim_tile, q.dtype, is_paged=block_tables is not None)
+    is_dense = block_tables is documents is None and dim_tile == head_dim == keys.stride(1) == values.stride(1)
+    is_plain = is_dense and soft_cap is window is None
+    tiling = _tiling(target_of(q.device), dim_tile, q.dtype, block_tables is not None, is_plain)
     tiles = [None, None]
-    if block_tables is documents is None and dim_tile == head_dim == keys.stride(1) == values.stride(1):
+    if is_dense:
         tiles = [tiles_of(stored.flatten(1), [tiling["KEY_TILE"], head_dim]) for stored in (keys, values)]
         tiles = tiles if all(tiles) else [None, None]
+    group = heads // keys.shape[1]
+    packed = min(group & -group, _MAX_PACKED_HEADS)
     launch(
-        _prefill_kernel, (num_sequences * ceil_div(max_new_length, tiling["QUERY_TILE"]) * heads,),
+        _prefill_kernel, (num_sequences * ceil_div(max_new_length * packed, tiling["ROW_TILE"]) * heads // packed,),
         q, keys, values, out, log_masses, block_tables, starts, new_lengths, cached_lengths, documents, *tiles,
         first_sequence, max_new_length, 0 if block_tables is None else block_tables.stride(0),
         *q.stride()[:2], *keys.stride()[:2], *values.stride()[:2], scale,
-        SOFT_CAP=soft_cap, WINDOW=window, BLOCK_SIZE=block_size, HEADS=heads, GROUP=heads // keys.shape[1],
-        HEAD_DIM=head_dim, DIM_TILE=dim_tile, **tiling,
+        SOFT_CAP=soft_cap, WINDOW=window, BLOCK_SIZE=block_size, HEADS=heads, GROUP=group,
+        HEAD_DIM=head_dim, DIM_TILE=dim_tile, PACKED_HEADS=packed, **tiling,
     )  # fmt: skip
 
 
