@@ -9,6 +9,7 @@ from torch import Tensor
 from modelzoo.layers.gradients import differentiable
 from modelzoo.layers.op import kernel
 from modelzoo.layers.repeating import RepeatingOp
+from modelzoo.platforms import cpu
 
 #: The activations that `config.json` may name, and what each one is.
 ACTIVATIONS = {
@@ -32,6 +33,9 @@ class SiluAndMul(RepeatingOp):
     def forward_cuda(self, x: Tensor) -> Tensor:
         return _triton_gated(x, "silu")
 
+    def forward_cpu(self, x: Tensor) -> Tensor:
+        return cpu.kernels.finished(_checked(x), "silu", True)
+
 
 class GeluAndMul(RepeatingOp):
     """`gelu(gate) * up`, where the input's last dimension holds `gate` and then `up`."""
@@ -48,6 +52,9 @@ class GeluAndMul(RepeatingOp):
     @kernel(backward=True)
     def forward_cuda(self, x: Tensor) -> Tensor:
         return _triton_gated(x, "gelu_tanh" if self.approximate == "tanh" else "gelu")
+
+    def forward_cpu(self, x: Tensor) -> Tensor:
+        return cpu.kernels.finished(_checked(x), "gelu_tanh" if self.approximate == "tanh" else "gelu", True)
 
     def _launch_inputs(self) -> tuple[Hashable, tuple[Tensor, ...]]:
         return self.approximate, ()

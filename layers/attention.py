@@ -12,13 +12,20 @@ from modelzoo.layers.batch import PaddedBatch, RaggedBatch
 from modelzoo.layers.gradients import differentiable, is_tracked
 from modelzoo.layers.kv_cache import CacheWrite, LayerCache, stores_as_given
 from modelzoo.layers.logits import soft_capped
-from modelzoo.layers.op import TritonOp, kernel, widen
+from modelzoo.layers.op import KernelOp, kernel, widen
+from modelzoo.platforms import cpu
+from modelzoo.platforms.fused import Pages
 from modelzoo.platforms.triton import MAX_HEAD_DIM
 
 Batch = RaggedBatch | PaddedBatch | None
 
+_NO_SOFT_CAP = "PyTorch's fused attention has no soft cap"
+#: With no more queries than this for each key, the CPU's prefill kernel would leave most of its lanes empty.
+_FEW_QUERY_HEADS = 24
+_LONG_PROMPT = 512
 
-class Attention(TritonOp):
+
+class Attention(KernelOp):
     """Causal multi-head, grouped-query or multi-query attention: `attention(q, k, v, batch)`.
 
     With a `RaggedBatch`, the inputs are `[tokens, heads, head_dim]`. The layer adds the new keys and values to the
@@ -63,20 +70,22 @@ class Attention(TritonOp):
     def forward_native(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch = None) -> Tensor:
         return _attend(_reference_attention, self, q, k, v, batch)
 
-    def decline_cpu(self, *args: Any, **kwargs: Any) -> str | None:
-        return None if self.soft_cap is None else "PyTorch's fused attention has no soft cap"
+    def decline_cpu(
+        self, q: Tensor, k: Tensor, v: Tensor, batch: Batch = None, *args: Any, **kwargs: Any
+    ) -> str | None:
+        return None if self.soft_cap is None or _suits_cpu_kernel(q, k, v, batch) else _NO_SOFT_CAP
 
     @kernel(backward=True)
     def forward_cpu(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch = None) -> Tensor:
-        if isinstance(batch, RaggedBatch) and batch.finalized and _decodes_at_like_lengths(batch):
-            return _fused_decode(self, q, k, v, batch)
+        if isinstance(batch, RaggedBatch) and _suits_cpu_kernel(q, k, v, batch) and not _suits_amx(self, batch):
+            return _cpu_paged(self, q, k, v, batch)
         return _attend(_fused_attention, self, q, k, v, batch)
 
     def decline_cuda(
         self, q: Tensor, k: Tensor, v: Tensor, batch: Batch = None, *args: Any, **kwargs: Any
     ) -> str | None:
         if _leaves_to_pytorch(self, q, k, v, batch):
-            return self.decline_cpu()
+            return None if self.soft_cap is None else _NO_SOFT_CAP
         if self.head_dim > MAX_HEAD_DIM:
             return f"the Triton kernels take heads of up to {MAX_HEAD_DIM} features"
         if not q.dtype == k.dtype == v.dtype or (isinstance(batch, RaggedBatch) and batch.cache.dtype != q.dtype):
@@ -122,6 +131,11 @@ def update_cache(layer: Attention, k: Tensor, v: Tensor, batch: RaggedBatch) -> 
     return cache
 
 
+def pages_of(cache: LayerCache, batch: RaggedBatch) -> Pages:
+    rows = (batch.token_to_sequence, batch.positions, batch.counters)
+    return Pages(cache.keys, cache.values, batch.block_tables[cache.group], *rows, batch.cache.block_size)
+
+
 def visibility(queries: int, keys: int, window: int | None, documents: Tensor | None, device: torch.device) -> Tensor:
     """Which keys each query sees, `[batch or 1, queries, keys]`. The queries are the last of the keys."""
     distance = torch.arange(keys - queries, keys, device=device)[:, None] - torch.arange(keys, device=device)
@@ -143,6 +157,32 @@ def _leaves_to_pytorch(layer: Attention, q: Tensor, k: Tensor, v: Tensor, batch:
         and (layer.sliding_window is None or q.shape[1] <= layer.sliding_window)
     )
     return plain and q.dtype != torch.float32 and is_tracked(q, k, v)
+
+
+def _suits_cpu_kernel(q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> bool:
+    if not isinstance(batch, RaggedBatch) or is_tracked(q, k, v) or cpu.why_unusable(q, k, v):
+        return False
+    return (batch.cache.dtype, batch.cache.device) == (q.dtype, q.device)
+
+
+def _suits_amx(layer: Attention, batch: RaggedBatch) -> bool:
+    """PyTorch's attention uses the matrix unit, which over long prompts makes up for gathering their keys."""
+    if not batch.finalized or batch.is_decode or layer.soft_cap is not None:
+        return False
+    return cpu.has_matrix_unit(batch.cache.dtype) and batch.num_tokens >= _LONG_PROMPT * batch.num_sequences
+
+
+def _cpu_paged(layer: Attention, q: Tensor, k: Tensor, v: Tensor, batch: RaggedBatch) -> Tensor:
+    check_inputs(layer, q, k, v, batch)
+    cache = update_cache(layer, k, v, batch)
+    pages, options = pages_of(cache, batch), (layer.scale, layer.soft_cap, layer.sliding_window)
+    if batch.is_decode or batch.max_new_length * layer.num_heads <= _FEW_QUERY_HEADS * layer.num_kv_heads:
+        return cpu.kernels.attend(q, None, pages, *options)
+    out = q.new_empty(q.shape) if batch.num_tokens == len(q) else q.new_zeros(q.shape)
+    if decodes := batch.num_decodes:
+        cpu.kernels.decode_attention(out, q[:decodes], pages, *options)
+    cpu.kernels.prefill_attention(out, range(decodes, batch.num_tokens), q, pages, *options)
+    return out
 
 
 def _triton_paged(layer: Attention, q: Tensor, k: Tensor, v: Tensor, batch: RaggedBatch) -> Tensor:
@@ -242,26 +282,3 @@ def _fused_attention(
         enable_gqa=layer.num_heads != layer.num_kv_heads,
     )
     return (out if blind is None else out.masked_fill(blind, 0)).transpose(1, 2)
-
-
-def _decodes_at_like_lengths(batch: RaggedBatch) -> bool:
-    lengths = [sequence.length for sequence in batch.sequences]
-    return (
-        batch.is_decode and 0 < len(lengths) == len(batch.token_ids) and max(lengths) * len(lengths) < 3 * sum(lengths)
-    )
-
-
-def _fused_decode(layer: Attention, q: Tensor, k: Tensor, v: Tensor, batch: RaggedBatch) -> Tensor:
-    """All the sequences in one call, padded to the longest."""
-    check_inputs(layer, q, k, v, batch)
-    cache = update_cache(layer, k, v, batch)
-    slots, visible = batch.decode_slots(cache.group, layer.sliding_window)
-    keys, values = (
-        stored.index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2).to(q.dtype)
-        for stored in (cache.keys, cache.values)
-    )
-    # The heads that share a key go in as that head's queries, so that it is read once.
-    grouped = q.unflatten(1, (layer.num_kv_heads, -1))
-    return F.scaled_dot_product_attention(grouped, keys, values, visible[:, None, None], scale=layer.scale).flatten(
-        1, 2
-    )

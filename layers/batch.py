@@ -162,7 +162,6 @@ class RaggedBatch:
         #: Whether every sequence brings one token, so that row `i` is sequence `i`.
         self.is_decode = real_tokens == real_sequences
         self._context_slots: dict[int, list[Tensor]] = {}
-        self._decode_slots: dict[tuple[int, int | None], tuple[Tensor, Tensor]] = {}
         self.finalized = True
         self.platform_data = platform_for(self.cache.device).prepare_step(self)
 
@@ -215,20 +214,6 @@ class RaggedBatch:
                 for index, span in enumerate(sequences)
             ]
         return self._context_slots[group]
-
-    def decode_slots(self, group: int, window: int | None) -> tuple[Tensor, Tensor]:
-        """For a decode step, `[sequences, keys]`: slots from the newest back, and which of them are visible.
-
-        A short sequence's row is filled up with its first slot, which unlike an unwritten one cannot hold NaN.
-        """
-        if (group, window) not in self._decode_slots:
-            count, size = self.num_sequences, self.cache.block_size
-            width = min(max(span.length for span in self.sequences), window or self.max_length)
-            positions = self.positions[:count, None] - torch.arange(width, device=self.cache.device)
-            within = positions.clamp(min=0)
-            slots = self.block_tables[group, :count].gather(1, within // size) * size + within % size
-            self._decode_slots[group, window] = slots, positions >= 0
-        return self._decode_slots[group, window]
 
     def _fields_size(self, tokens: int, sequences: int) -> int:
         return (_TOKEN_FIELDS + self._groups) * _aligned(tokens) + _SEQUENCE_FIELDS * _aligned(sequences)

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from modelzoo.layers.activation import activation_named, gated
 from modelzoo.layers.gradients import WithTensors, differentiable
 from modelzoo.layers.linear import Packing
-from modelzoo.layers.op import TritonOp, kernel, widen
+from modelzoo.layers.op import KernelOp, kernel, widen
+from modelzoo.platforms import cpu
 
 
-class Experts(TritonOp):
+class Experts(KernelOp):
     """`experts(x, weights, chosen)`: for `x` `[tokens, hidden]`, the weighted sum of its chosen experts' outputs.
 
     `weights` and `chosen` are `[tokens, top_k]`. A choice that names no expert, such as -1, adds nothing.
@@ -76,6 +77,19 @@ class Experts(TritonOp):
             return (run_experts(x, weights, chosen, gate_up, down, activation),)
 
         return differentiable(forward, backward, reference, x.to(dtype), weights, gate_up, down)[0].to(x.dtype)
+
+    def decline_cpu(self, x: Tensor, weights: Tensor, chosen: Tensor, *args: Any, **kwargs: Any) -> str | None:
+        gate_up, down = self.gate_up_proj, self.down_proj
+        if reason := cpu.why_unusable(x, weights, gate_up, down):
+            return reason
+        if torch.is_autocast_enabled("cpu") or not x.dtype == gate_up.dtype == down.dtype:
+            return "autocast is on, or the input and the weights differ in dtype"
+        is_dense = gate_up.is_contiguous() and down.is_contiguous() and cpu.is_plain(chosen)
+        return None if is_dense else "the weights or the choices are not dense"
+
+    def forward_cpu(self, x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
+        check_choices(self, x, weights, chosen)
+        return cpu.kernels.run_experts(x, weights, chosen, self.gate_up_proj, self.down_proj, self.activation)
 
     def extra_repr(self) -> str:
         return f"{', '.join(map(str, self.down_proj.shape))}, activation={self.activation!r}"

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from modelzoo.layers.gradients import is_intercepted
-from modelzoo.layers.op import TritonOp
+from modelzoo.layers.op import KernelOp
+from modelzoo.platforms import cpu
 
 if TYPE_CHECKING:
     from modelzoo.layers.attention import Attention
@@ -104,7 +105,7 @@ class PagedKVCache:
         return LayerCache(keys, torch.empty_like(keys), group)
 
 
-class CacheWrite(TritonOp):
+class CacheWrite(KernelOp):
     """Stores a step's keys and values, `[tokens, kv_heads, head_dim]`, in place. Padding rows write nothing."""
 
     def forward_native(self, k: Tensor, v: Tensor, cache: LayerCache, batch: RaggedBatch) -> None:
@@ -117,6 +118,14 @@ class CacheWrite(TritonOp):
         from modelzoo.platforms.triton.cache import write_cache
 
         write_cache(k, v, cache.keys, cache.values, batch.slots[cache.group])
+
+    def decline_cpu(self, k: Tensor, v: Tensor, cache: LayerCache, batch: RaggedBatch) -> str | None:
+        keys, (_, heads, head_dim) = cache.keys, cache.keys.shape
+        fits = k.shape == v.shape == (batch.token_ids.numel(), heads, head_dim)
+        return cpu.why_unusable(k, v, keys) if fits else "the keys and values are not a row for each token"
+
+    def forward_cpu(self, k: Tensor, v: Tensor, cache: LayerCache, batch: RaggedBatch) -> None:
+        cpu.kernels.copy_heads((None, k, v), (None, cache.keys, cache.values), batch.slots[cache.group])
 
 
 _WRITING_METHODS = (CacheWrite.forward, CacheWrite.forward_cuda)

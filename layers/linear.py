@@ -1,9 +1,13 @@
 """The linear layer, and the description of several projections packed into one."""
 
+from typing import Any
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from modelzoo.layers.op import MultiPlatformOp
+from modelzoo.platforms import cpu
 
 
 class Linear(MultiPlatformOp, nn.Linear):
@@ -13,6 +17,22 @@ class Linear(MultiPlatformOp, nn.Linear):
 
     def forward_native(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight, self.bias)
+
+    def decline_cpu(self, x: Tensor, *args: Any, **kwargs: Any) -> str | None:
+        weight, bias = self.weight, self.bias
+        if reason := cpu.why_unusable(x, weight, bias):
+            return reason
+        if torch.is_autocast_enabled("cpu") or x.dtype != weight.dtype or not (bias is None or bias.dtype == x.dtype):
+            return "autocast is on, or the input and the weights differ in dtype"
+        if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:] or not weight.is_contiguous():
+            return "the weight is not a dense matrix as wide as the input"
+        return None if bias is None or bias.stride() == (1,) else "the bias is not a dense vector"
+
+    def forward_cpu(self, x: Tensor) -> Tensor:
+        if x.ndim == 2:
+            return cpu.kernels.product(x, self.weight, self.bias)
+        values = cpu.kernels.product(x[None].flatten(0, -2), self.weight, self.bias)
+        return values.view(*x.shape[:-1], values.shape[1])
 
 
 class Packing:

@@ -13,7 +13,8 @@ from torch import Tensor
 from modelzoo.layers.batch import RaggedBatch
 from modelzoo.layers.gradients import WithTensors, differentiable, is_intercepted, recomputed
 from modelzoo.layers.linear import Linear
-from modelzoo.layers.op import MultiPlatformOp, TritonOp, kernel, widen
+from modelzoo.layers.op import KernelOp, MultiPlatformOp, kernel, widen
+from modelzoo.platforms import cpu
 
 Head = Callable[[Tensor], Tensor]
 
@@ -36,7 +37,7 @@ class PromptScores(NamedTuple):
     means: Tensor
 
 
-class Logprobs(TritonOp):
+class Logprobs(KernelOp):
     """The exact log-softmax, in fp32, of `logits` `[rows, vocabulary]` at one target per row.
 
     Returns it and each row's likeliest token, which is also the default target.
@@ -73,6 +74,15 @@ class Logprobs(TritonOp):
             keeps_outputs=True,
         )
         return logprobs, likeliest
+
+    def decline_cpu(self, logits: Tensor, targets: Tensor | None = None, *args: Any, **kwargs: Any) -> str | None:
+        if reason := cpu.why_unusable(logits):
+            return reason
+        return None if targets is None or cpu.is_plain(targets) else "the targets are not in the host's memory"
+
+    def forward_cpu(self, logits: Tensor, targets: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        _check_targets(logits, targets)
+        return cpu.kernels.token_logprobs(logits, targets)
 
 
 class LogitsProcessor(MultiPlatformOp):
@@ -149,7 +159,7 @@ def _repeatable_head(processor: LogitsProcessor, head: Head) -> Head | None:
 
 
 def _check_targets(logits: Tensor, targets: Tensor | None) -> None:
-    if logits.ndim != 2 or (targets is not None and targets.shape != logits.shape[:1]):
+    if logits.ndim != 2 or not logits.shape[1] or (targets is not None and targets.shape != logits.shape[:1]):
         raise ValueError(f"Logits must be [rows, vocabulary] with one target per row, not {list(logits.shape)}.")
 
 

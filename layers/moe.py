@@ -1,6 +1,6 @@
 """A mixture of experts: a router, the experts that it picks from, and an optional shared expert."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,9 @@ from modelzoo.layers.experts import Experts
 from modelzoo.layers.gradients import differentiable
 from modelzoo.layers.linear import Linear
 from modelzoo.layers.mlp import GatedMLP
-from modelzoo.layers.op import MultiPlatformOp, TritonOp, kernel, widen
+from modelzoo.layers.op import MultiPlatformOp, kernel, widen
+from modelzoo.layers.repeating import RepeatingOp
+from modelzoo.platforms import cpu
 
 
 class MoE(MultiPlatformOp):
@@ -72,7 +74,7 @@ class MoE(MultiPlatformOp):
         return out.view(hidden.shape)
 
 
-class TopKRouter(TritonOp):
+class TopKRouter(RepeatingOp):
     """The `top_k` largest of an fp32 softmax over `[tokens, experts]`, and their indices. Ties go to the first."""
 
     def __init__(self, top_k: int, renormalize: bool = False) -> None:
@@ -107,6 +109,13 @@ class TopKRouter(TritonOp):
             keeps_outputs=True,
         )
         return weights, chosen
+
+    def forward_cpu(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        check_router_logits(logits, self.top_k)
+        return cpu.kernels.choose_experts(logits, self.top_k, self.renormalize)
+
+    def _launch_inputs(self) -> tuple[Hashable, tuple[Tensor, ...]]:
+        return (self.top_k, self.renormalize), ()
 
     def extra_repr(self) -> str:
         return f"{self.top_k}, renormalize={self.renormalize}"

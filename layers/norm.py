@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from modelzoo.layers.gradients import WithTensors, differentiable, is_tracked, needs_gradient
 from modelzoo.layers.op import into, kernel, widen
 from modelzoo.layers.repeating import RepeatingOp
+from modelzoo.platforms import cpu
 from modelzoo.platforms.fused import Norm
 from modelzoo.platforms.triton import MAX_NORM_BACKWARD_WIDTH
 
@@ -34,11 +35,19 @@ class _Norm(RepeatingOp):
             return f"the backward kernel takes rows of up to {MAX_NORM_BACKWARD_WIDTH} features"
         return super().decline_cuda(x, *args, **kwargs)
 
+    def decline_cpu(self, x: Tensor, *args: Any, **kwargs: Any) -> str | None:
+        if (weight := self.weight) is not None and weight.shape != x.shape[-1:]:
+            return "the weight is not one value per feature"
+        if (dtype := vars(self).get("override_orig_dtype")) not in (None, *cpu.DTYPES):
+            return f"the CPU kernels do not give {dtype}"
+        return cpu.why_unusable(x, weight, *args, *kwargs.values())
+
     def _kernel_settings(self) -> _Settings:
         raise NotImplementedError
 
     def _launch_inputs(self) -> tuple[Hashable, tuple[Tensor, ...]]:
-        weight = self.weight
+        if (weight := self._parameters.get("weight")) is None:  # Several times quicker than the attribute.
+            weight = self.weight
         return self._kernel_settings(), () if weight is None else (weight,)
 
 
@@ -128,6 +137,11 @@ class RMSNorm(_ResidualNorm):
     ) -> Normed:
         return _triton_norm(RMSNorm, self, out, x, residual, post_residual_addition)
 
+    def forward_cpu(
+        self, x: Tensor, residual: Tensor | None = None, post_residual_addition: Tensor | None = None
+    ) -> Normed:
+        return _cpu_norm(RMSNorm, self, x, residual, post_residual_addition)
+
     def _kernel_settings(self) -> _Settings:
         return (
             self.hidden_size, self.variance_epsilon, self.variance_size_override, False, 0.0,
@@ -175,6 +189,11 @@ class GemmaRMSNorm(_ResidualNorm):
     ) -> Normed:
         return _triton_norm(GemmaRMSNorm, self, out, x, residual, post_residual_addition)
 
+    def forward_cpu(
+        self, x: Tensor, residual: Tensor | None = None, post_residual_addition: Tensor | None = None
+    ) -> Normed:
+        return _cpu_norm(GemmaRMSNorm, self, x, residual, post_residual_addition)
+
     def _kernel_settings(self) -> _Settings:
         return self.hidden_size, self.variance_epsilon, None, False, 1.0, False, None, None
 
@@ -201,6 +220,9 @@ class Gemma3RMSNorm(_Norm):
     @kernel(backward=True, out=True)
     def forward_cuda(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
         return _triton_norm(Gemma3RMSNorm, self, out, x)
+
+    def forward_cpu(self, x: Tensor) -> Tensor:
+        return _cpu_norm(Gemma3RMSNorm, self, x)
 
     def _kernel_settings(self) -> _Settings:
         return self.dim, self.eps, None, False, 1.0, False, None, None
@@ -248,11 +270,22 @@ class LayerNorm(_Norm):
     def forward_cuda(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
         return _triton_norm(LayerNorm, self, out, x, bias=self.bias)
 
+    def decline_cpu(self, *args: Any, **kwargs: Any) -> str | None:
+        if self.dtype != torch.float32:
+            return f"the CPU kernel computes in float32, not {self.dtype}"
+        if (bias := self.bias) is not None and bias.shape != (self.hidden_size,):
+            return "the bias is not one value per feature"
+        return super().decline_cpu(*args, bias=bias, **kwargs)
+
+    def forward_cpu(self, x: Tensor) -> Tensor:
+        return _cpu_norm(LayerNorm, self, x, bias=self.bias)
+
     def _kernel_settings(self) -> _Settings:
         return self.hidden_size, self.variance_epsilon, None, True, 0.0, False, None, None
 
     def _launch_inputs(self) -> tuple[Hashable, tuple[Tensor, ...]]:
-        (settings, own), bias = super()._launch_inputs(), self.bias
+        (settings, own), bias = super()._launch_inputs(), self._parameters.get("bias")
+        bias = self.bias if bias is None else bias
         return (settings, self.dtype, bias is None), own if bias is None else (*own, bias)
 
     def extra_repr(self) -> str:
@@ -288,6 +321,20 @@ def _wide_sum(x: Tensor, residual: Tensor | None, addition: Tensor | None) -> Te
 def _unit_rms(x: Tensor, eps: float, variance_width: int | None = None) -> Tensor:
     measured = x if variance_width is None else x[..., :variance_width]
     return x * torch.rsqrt(measured.square().mean(-1, keepdim=True) + eps)
+
+
+def _cpu_norm(
+    builtin: type[_Norm],
+    layer: Any,
+    x: Tensor,
+    residual: Tensor | None = None,
+    addition: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Any:
+    settings = builtin._kernel_settings(layer)
+    _check_shapes(settings[0], x, residual, addition)
+    results = cpu.kernels.normalize(x, residual, addition, layer.weight, bias, *settings[1:])
+    return results[0] if residual is None else results
 
 
 def _triton_norm(

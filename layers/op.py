@@ -1,6 +1,7 @@
 """`MultiPlatformOp`: a layer that chooses between a platform's method and `forward_native`."""
 
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -9,9 +10,8 @@ from torch.utils._pytree import tree_leaves
 
 from modelzoo.layers.gradients import is_tracked, is_transformed, needs_gradient
 from modelzoo.layers.swappable import Swappable
-from modelzoo.platforms import current_platform, platform_for
+from modelzoo.platforms import cpu, current_platform, platform_for, triton
 from modelzoo.platforms.selection import available_platforms, known_platforms, switches
-from modelzoo.platforms.triton import why_unusable
 
 NATIVE = "forward_native"
 
@@ -51,6 +51,11 @@ class MultiPlatformOp(Swappable):
         super().__init__(*args, **kwargs)
         self._pick_methods()
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if isinstance(native := vars(cls).get(NATIVE), FunctionType):
+            vars(native)["as_written"] = native  # Itself, since functools.wraps copies attributes.
+
     def forward_native(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} must define forward_native.")
 
@@ -74,9 +79,12 @@ class MultiPlatformOp(Swappable):
         name = self.method_for(device)
         if name == NATIVE:
             return NATIVE, None
+        method = getattr(self, name)
+        if _is_replaced(type(self).forward_native) and is_built_in(method):
+            return NATIVE, "the class's forward_native has been replaced"
         if is_transformed():
             return NATIVE, "a torch.func transform or forward-mode gradient is active"
-        if not getattr(getattr(self, name), "has_backward", False) and needs_gradient(self, args, kwargs):
+        if not getattr(method, "has_backward", False) and needs_gradient(self, args, kwargs):
             return NATIVE, f"a gradient is needed and {name} declares no backward"
         decline = getattr(self, name.replace("forward_", "decline_", 1), None)
         reason = None if decline is None else decline(*args, **kwargs)
@@ -115,11 +123,14 @@ class MultiPlatformOp(Swappable):
         self._pick_methods()  # The class may have changed since the pickle was made.
 
 
-class TritonOp(MultiPlatformOp):
-    """A layer whose `forward_cuda` runs the library's Triton kernels."""
+class KernelOp(MultiPlatformOp):
+    """A layer that runs the library's own kernels: Triton's in `forward_cuda`, and Numba's in `forward_cpu`."""
 
     def decline_cuda(self, *args: Any, **kwargs: Any) -> str | None:
-        return why_unusable(*args, *kwargs.values())
+        return triton.why_unusable(*args, *kwargs.values())
+
+    def decline_cpu(self, *args: Any, **kwargs: Any) -> str | None:
+        return cpu.why_unusable(*args, *kwargs.values())
 
 
 def into(out: Tensor | None, result: Any) -> Any:
@@ -138,6 +149,16 @@ def into(out: Tensor | None, result: Any) -> Any:
 def widen(x: Tensor) -> Tensor:
     """`x` in fp32, or in fp64 if it already is. It may be `x` itself, so never change it in place."""
     return x if x.dtype == torch.float64 else x.float()
+
+
+def is_built_in(method: Callable[..., Any]) -> bool:
+    # A function's globals, unlike its __module__, are not disguised by functools.wraps.
+    return getattr(method, "__globals__", {}).get("__name__", "").startswith("modelzoo.")
+
+
+def _is_replaced(native: Any) -> bool:
+    """Whether it was assigned to its class afterwards, as by a monkeypatch."""
+    return getattr(native, "as_written", None) is not native
 
 
 def _first_device(*inputs: Any) -> torch.device:

@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor, is_grad_enabled, nn
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
 
 from modelzoo.layers.gradients import is_tracked
-from modelzoo.layers.op import TritonOp
+from modelzoo.layers.op import KernelOp, is_built_in
+from modelzoo.platforms.repeats import noted_launches, repeat_of
 from modelzoo.platforms.selection import switches
-from modelzoo.platforms.triton.direct import recorded_launches, repeat_of
+from modelzoo.platforms.tracing import is_traced
 
 #: Lengths vary without end, so this is emptied when it is full.
 _MAX_KINDS = 1024
@@ -19,31 +19,39 @@ _repeats: dict[Hashable, list[Callable[..., Any] | None]] = {}
 _MAX_LAYOUTS = 4
 
 
-class RepeatingOp(TritonOp):
-    """A layer whose `forward_cuda` is one launch that depends only on its tensors and `_launch_inputs`."""
+class RepeatingOp(KernelOp):
+    """A layer whose `forward_cuda` and `forward_cpu` depend only on their tensors and `_launch_inputs`."""
 
     forward_cuda: Callable[..., Any]
+    forward_cpu: Callable[..., Any]
 
     def _launch_inputs(self) -> tuple[Hashable, tuple[Tensor, ...]]:
-        """Every setting that `forward_cuda` and `decline_cuda` read, and the layer's own tensors."""
+        """Every setting that those methods and their `decline` methods read, and the layer's own tensors."""
         return None, ()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        on_gpu = not kwargs and not is_compiling() and args and getattr(args[0], "is_cuda", False)
-        if not on_gpu or not self._inherits_kernel or switches.native or forward_ad._current_level >= 0:
+        if kwargs or is_traced() or self._never_repeats or switches.native or forward_ad._current_level >= 0:
             return super().forward(*args, **kwargs)
+        cls, first = type(self), args[0] if args else None
+        if type(first) is not Tensor:
+            return super().forward(*args)
+        method, decline = (cls.forward_cuda, cls.decline_cuda) if first.is_cuda else (cls.forward_cpu, cls.decline_cpu)
         settings, own = self._launch_inputs()
-        cls, tensors = type(self), args + own
-        kind = (
-            cls.forward_cuda, cls.decline_cuda, switches.platform, is_grad_enabled(), settings, args[0].shape,
+        tensors = args + own
+        kind: Any = (
+            cls, method, decline, cls.forward_native, switches.platform, is_grad_enabled(), settings, first.shape,
             len(args), len(own),
         )  # fmt: skip
         for repeat in _repeats.get(kind, ()):
             if repeat is not None and (results := repeat(tensors)) is not None:
                 return results[0] if len(results) == 1 else tuple(results)
-        if len(_repeats.get(kind, ())) >= _MAX_LAYOUTS or not _is_repeatable(cls, tensors):
+
+        is_own_kernel = (
+            getattr(cls, self.method_for(first.device)) is method and is_built_in(method) and is_built_in(decline)
+        )
+        if not is_own_kernel or len(_repeats.get(kind, ())) >= _MAX_LAYOUTS or not _are_plain(tensors):
             return super().forward(*args)
-        with recorded_launches() as launches:
+        with noted_launches() as launches:
             result = super().forward(*args)
         if len(_repeats) >= _MAX_KINDS:
             _repeats.clear()
@@ -53,14 +61,9 @@ class RepeatingOp(TritonOp):
 
     def _pick_methods(self) -> None:
         super()._pick_methods()
-        is_patched = any(name.startswith(("forward_", "decline_")) for name in vars(self))
-        self._inherits_kernel = self._pick(("forward_cuda",)) == "forward_cuda" and not is_patched
+        is_native = all(name == "forward_native" for name in self._methods.values())
+        self._never_repeats = is_native or any(name.startswith(("forward_", "decline_")) for name in vars(self))
 
 
-def _is_repeatable(cls: Any, tensors: tuple[Any, ...]) -> bool:
-    # A function's globals, unlike its __module__, are not disguised by functools.wraps.
-    origins = (
-        getattr(method, "__globals__", {}).get("__name__", "") for method in (cls.forward_cuda, cls.decline_cuda)
-    )
-    is_plain = all(type(tensor) in (Tensor, nn.Parameter) for tensor in tensors)
-    return is_plain and not is_tracked(*tensors) and all(origin.startswith("modelzoo.layers.") for origin in origins)
+def _are_plain(tensors: tuple[Any, ...]) -> bool:
+    return all(type(tensor) in (Tensor, nn.Parameter) for tensor in tensors) and not is_tracked(*tensors)

@@ -10,6 +10,7 @@ from modelzoo.layers.gradients import differentiable, is_tracked
 from modelzoo.layers.op import kernel, widen
 from modelzoo.layers.repeating import RepeatingOp
 from modelzoo.layers.rope_schemes import RopeScheme, read_scheme
+from modelzoo.platforms import cpu
 
 
 class RotaryEmbedding(RepeatingOp):
@@ -96,6 +97,10 @@ class RotaryEmbedding(RepeatingOp):
             *(q, k, cos, sin),
         )
         return q, k
+
+    def forward_cpu(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        _check_shapes(self, q, k, cos, sin)
+        return cpu.kernels.rotate(q, k, cos, sin, self.interleaved)
 
     def _launch_inputs(self) -> tuple[Hashable, tuple[Tensor, ...]]:
         return (self.head_dim, self.rotary_dim, self.interleaved), ()

@@ -10,7 +10,7 @@ from torch import Tensor
 from modelzoo.layers.attention import Attention, Batch, check_inputs, update_cache
 from modelzoo.layers.batch import RaggedBatch
 from modelzoo.layers.logits import soft_capped
-from modelzoo.layers.op import TritonOp, widen
+from modelzoo.layers.op import KernelOp, widen
 from modelzoo.layers.slot_table import SlotTable
 
 #: A prompt has quadratically many columns, so queries go through the stages in slices of about this many.
@@ -63,7 +63,7 @@ class TokenAttention(Attention):
         return out.view(q.shape)
 
 
-class TokenScores(TritonOp):
+class TokenScores(KernelOp):
     """The scaled product of each column's query and key. `keys` is `[slots, kv_heads, head_dim]`."""
 
     def forward_native(self, q: Tensor, keys: Tensor, table: SlotTable, scale: float) -> Tensor:
@@ -80,7 +80,7 @@ class TokenScores(TritonOp):
         return out
 
 
-class TokenSoftmax(TritonOp):
+class TokenSoftmax(KernelOp):
     """The softmax, in fp32, of each head over each query's columns."""
 
     def forward_native(self, scores: Tensor, table: SlotTable) -> Tensor:
@@ -100,7 +100,7 @@ class TokenSoftmax(TritonOp):
         return out
 
 
-class TokenValues(TritonOp):
+class TokenValues(KernelOp):
     """Each query's weighted sum of values, in their dtype. `values` is `[slots, kv_heads, head_dim]`."""
 
     def forward_native(self, probabilities: Tensor, values: Tensor, table: SlotTable) -> Tensor:

@@ -33,6 +33,10 @@ class Platform:
     asynchronous = True
     #: Built with a device, where the platform can record graphs.
     graph_recorder: type[GraphRecorder] | None = None
+    #: Whether a recording is sure to notice everything that a subclass does with a tensor.
+    records_user_code = True
+    #: Whether a replay only queues its work. If so, the host runs a step ahead, and a spare row costs next to nothing.
+    queues_replays = True
 
     def is_available(self) -> bool:
         module = getattr(torch, self.device_type, None)
@@ -45,6 +49,13 @@ class Platform:
     def fused_kernels(self) -> FusedKernels | None:
         """The kernels for fused decode steps, if this platform has them."""
         return None
+
+    def graph_rows(self, rows: int) -> int | None:
+        """The size that a decode step is padded to for its graph, or None to run it without one."""
+        if rows <= 16:
+            return 1 << (rows - 1).bit_length()
+        multiple = 16 if rows <= 128 else 32
+        return -(-rows // multiple) * multiple
 
     def is_recording(self) -> bool:
         """Whether work is being recorded into a graph instead of run."""

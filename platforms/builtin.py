@@ -3,7 +3,9 @@
 import psutil
 import torch
 
+from modelzoo.platforms import cpu
 from modelzoo.platforms.base import Platform
+from modelzoo.platforms.cpu_graphs import CpuGraphRecorder
 from modelzoo.platforms.cuda_graphs import CudaGraphRecorder
 from modelzoo.platforms.fused import FusedKernels
 from modelzoo.platforms.triton import why_unusable
@@ -60,6 +62,20 @@ class CpuPlatform(Platform):
     methods: tuple[str, ...] = ("forward_cpu",)
     max_batch_tokens = 1024
     asynchronous = False
+    graph_recorder = CpuGraphRecorder
+    # `.tolist()` and `.numpy()` go unseen.
+    records_user_code = False
+    queues_replays = False
+
+    def fused_kernels(self) -> FusedKernels | None:
+        return cpu.kernels
+
+    def graph_rows(self, rows: int) -> int | None:
+        """A padding row costs as much as a real one, and beside a large step Python's share is small."""
+        return rows if rows <= 32 else None
+
+    def is_recording(self) -> bool:
+        return cpu.recording.tape is not None
 
     def free_memory(self, device: torch.device) -> int:
         return psutil.virtual_memory().available

@@ -15,6 +15,13 @@ class Norm(NamedTuple):
     center: bool = False
     bias: Tensor | None = None
 
+    def check(self, x: Tensor, residual: Tensor | None = None) -> None:
+        for tensor in (self.weight, self.bias):
+            if tensor is not None and tensor.shape != x.shape[-1:]:
+                raise ValueError(f"The norm has width {len(tensor)}, but its input has shape {tuple(x.shape)}.")
+        if residual is not None and residual.shape != x.shape:
+            raise ValueError(f"The residual has shape {tuple(residual.shape)}, but the input has {tuple(x.shape)}.")
+
 
 class Rotary(NamedTuple):
     """The angles of each row, `[rows, pairs]`, and which features form a pair."""
@@ -25,7 +32,7 @@ class Rotary(NamedTuple):
 
 
 class Pages(NamedTuple):
-    """A layer's cache as a decode step sees it: row `i` is at `positions[i]` of sequence `sequences[i]`, or of none."""
+    """A layer's cache as single queries see it: row `i` is at `positions[i]` of sequence `sequences[i]`, or of none."""
 
     keys: Tensor
     values: Tensor
@@ -42,9 +49,51 @@ class NewToken(NamedTuple):
 
     k: Tensor
     v: Tensor
+    slots: Tensor
     q_norm: Norm | None
     k_norm: Norm | None
     rotary: Rotary | None
+
+
+class Routing(NamedTuple):
+    """Makes `weight` a stack of matrices, from which each pair of a token and a choice takes the one that it names.
+
+    With no `shares`, `x` has a row per token and the result one per pair. With them, it is the other way round: a
+    token's pairs are summed, each times its share. That launch must directly follow one of the first kind.
+    """
+
+    chosen: Tensor
+    shares: Tensor | None = None
+
+
+def product_shape(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    norm: Norm | None,
+    gated: bool,
+    gate: Tensor | None,
+    residual: Tensor | None,
+    routing: Routing | None,
+) -> tuple[int, int]:
+    """The shape of what `FusedKernels.product` returns. Operands that do not fit are refused: kernels would overrun."""
+    (rows, inputs), lines = x.shape, weight.shape[-2]
+    if routing is not None:
+        rows = routing.chosen.numel() if routing.shares is None else len(routing.chosen)
+    if gated and lines % 2:
+        raise ValueError(f"A gated activation needs an even number of outputs, not {lines}.")
+    if norm is not None:
+        norm.check(x)
+    shape = (rows, lines // 2 if gated else lines)
+    for tensor, wanted in (
+        (weight, (*weight.shape[:-1], inputs)),
+        (bias, (lines,)),
+        (gate, (rows, 1)),
+        (residual, shape),
+    ):
+        if tensor is not None and tensor.shape != wanted:
+            raise ValueError(f"A product of {tuple(x.shape)} needs {wanted} where it was given {tuple(tensor.shape)}.")
+    return shape
 
 
 class FusedKernels(Protocol):
@@ -81,11 +130,11 @@ class FusedKernels(Protocol):
         """`residual + norm(x)`."""
 
     def attend(
-        self, q: Tensor, new: NewToken, pages: Pages, scale: float, soft_cap: float | None, window: int | None
+        self, q: Tensor, new: NewToken | None, pages: Pages, scale: float, soft_cap: float | None, window: int | None
     ) -> Tensor:
         """In a decode step: normalise and rotate `q` and `new.k`, cache the new token, and attend.
 
-        The queries, keys and values are views of one projection.
+        The queries, keys and values are views of one projection. Without `new`, only attending is left to do.
         """
 
     def choose_experts(self, logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:

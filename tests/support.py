@@ -2,6 +2,7 @@
 
 import copy
 import os
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 import modelzoo
 from modelzoo.layers import Attention, PagedKVCache, RaggedBatch
-from modelzoo.platforms import use_platform
+from modelzoo.platforms import current_platform, strict, use_platform
 from modelzoo.platforms.builtin import CpuPlatform, CudaPlatform
 from modelzoo.runtime.runner import empty_cache_for
 
@@ -61,7 +62,19 @@ ROPE_SCHEMES = {
 class InterpreterPlatform(CpuPlatform):
     name = "interpreter"
     methods = ("forward_cuda",)
-    fused_kernels = CudaPlatform.fused_kernels
+    graph_recorder = None
+    records_user_code = queues_replays = True
+    fused_kernels, graph_rows = CudaPlatform.fused_kernels, CudaPlatform.graph_rows
+
+
+@contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def randn(*shape, dtype=torch.float32):
@@ -95,7 +108,10 @@ def assert_same_gradients(layer, *inputs, extra=(), order=1):
             values = torch.autograd.grad(total, sources, create_graph=remaining > 0, materialize_grads=True)
         return values
 
-    with torch.enable_grad():
+    with (
+        torch.enable_grad(),
+        strict(False) if current_platform().name == "cpu" else nullcontext(),
+    ):  # It has no backward.
         actual = gradients(lambda layer, *args: layer(*args), layer, inputs)
         expected = gradients(native, copy.deepcopy(layer).float(), [x.float() for x in inputs])
     for ours, truth in zip(actual, expected, strict=True):
@@ -209,8 +225,7 @@ def assert_error_rule(source, dtype, exact, prompts, new_tokens):
     explanation = modelzoo.explain(engine.model)
     assert not explanation.fallbacks
     results = engine.generate(prompts, max_new_tokens=new_tokens, temperature=1.0, seed=0, ignore_eos=True)
-    if ON_GPU:
-        assert explanation.graph_obstacle is engine._workspace.runner.graphs.obstacle is None
+    assert explanation.graph_obstacle is engine._workspace.runner.graphs.obstacle is None
     sequences = [prompt + result.token_ids for prompt, result in zip(prompts, results, strict=True)]
 
     def logits(model):

@@ -49,12 +49,15 @@ class SelfAttention(Swappable):
 
     def attend(self, packed: Tensor, rotation: Rotation | None, batch: Batch) -> Tensor:
         """All that comes between the two projections."""
+        return self.attn(*self.prepare_heads(packed, rotation), batch).flatten(-2)
+
+    def prepare_heads(self, packed: Tensor, rotation: Rotation | None) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = self.split_heads(packed)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         if rotation is not None:
             q, k = rotation(q, k)
-        return self.attn(q, k, v, batch).flatten(-2)
+        return q, k, v
 
 
 class DecoderBlock(Swappable):

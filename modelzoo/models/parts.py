@@ -7,7 +7,7 @@ from pkgutil import resolve_name
 from torch import nn
 
 from modelzoo.layers import Attention, MultiPlatformOp, Swappable, TokenAttention
-from modelzoo.layers.op import TritonOp
+from modelzoo.layers.op import KernelOp
 
 Part = Callable[..., nn.Module]
 #: A class, a factory, or the dotted name of either.
@@ -91,7 +91,7 @@ def _build(key: str, part: Part, name: str, builtin: Swappable) -> nn.Module:
 def _other_builtin(part: type, replaced: type) -> type | None:
     """The library class that `part` takes its arithmetic from, if that is not the class it replaces."""
     nearest = next((base for base in part.__mro__ if base.__module__.startswith("modelzoo.")), None)
-    if nearest in (None, Swappable, MultiPlatformOp, TritonOp):
+    if nearest in (None, Swappable, MultiPlatformOp, KernelOp):
         return None
     nearest = Attention if nearest is TokenAttention else nearest  # The same arithmetic, in stages.
     # `replaced` may be a user's own class, from their family, which then has library classes among its bases.

@@ -1,12 +1,14 @@
 """The end of a graphed decode step: its tokens become the next step's input, with no word from the host."""
 
+from array import array
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from modelzoo.layers import RaggedBatch
-from modelzoo.layers.op import TritonOp
+from modelzoo.layers.op import KernelOp
+from modelzoo.platforms import cpu
 
 
 def report_of(tokens: Tensor, logprobs: Tensor) -> Tensor:
@@ -15,11 +17,11 @@ def report_of(tokens: Tensor, logprobs: Tensor) -> Tensor:
 
 
 def read_report(report: Tensor) -> tuple[list[int], list[float]]:
-    tokens, logprobs = report.numpy()
-    return tokens.tolist(), logprobs.view("float32").tolist()
+    tokens, bits = report.tolist()
+    return tokens, array("f", array("i", bits).tobytes()).tolist()
 
 
-class Advance(TritonOp):
+class Advance(KernelOp):
     """Moves each sequence of a decode batch on by its new token, and returns their report.
 
     Only the batch's device tensors change, and a sequence that enters a new block must still be given it.
@@ -40,9 +42,16 @@ class Advance(TritonOp):
         from modelzoo.platforms.triton.advance import advance
 
         report = batch.token_ids.new_empty((2, len(tokens)))
-        advance(
-            tokens, logprobs, report,
-            batch.token_to_sequence, batch.token_ids, batch.positions, batch.rope_lengths, batch.cached_lengths,
-            batch.slots,
-        )  # fmt: skip
+        advance(tokens, logprobs, report, *_fields(batch))
         return report
+
+    def decline_cpu(self, logprobs: Tensor, *args: Any, **kwargs: Any) -> str | None:
+        return super().decline_cpu(logprobs)
+
+    def forward_cpu(self, logprobs: Tensor, tokens: Tensor, batch: RaggedBatch) -> Tensor:
+        return cpu.kernels.advance(tokens, logprobs, *_fields(batch))
+
+
+def _fields(batch: RaggedBatch) -> tuple[Tensor, ...]:
+    lengths = (batch.rope_lengths, batch.cached_lengths)
+    return batch.token_to_sequence, batch.token_ids, batch.positions, *lengths, batch.slots

@@ -77,10 +77,11 @@ class Plan:
     def _takes(self, hidden: Tensor, batch: RaggedBatch) -> bool:
         if torch.compiler.is_compiling() or torch.is_grad_enabled() or obstacle_to_fusion(hidden.device):
             return False
-        if self.obstacle() is not None or self._matrix is None or hidden.shape[:-1] != batch.token_ids.shape:
+        if self.obstacle() is not None or self._matrix is None or type(hidden) is not Tensor:
             return False
         placed = (self._matrix.dtype, self._matrix.device)
-        return (hidden.dtype, hidden.device) == placed == (batch.cache.dtype, batch.cache.device)
+        is_placed = (hidden.dtype, hidden.device) == placed == (batch.cache.dtype, batch.cache.device)
+        return is_placed and hidden.shape[:-1] == batch.token_ids.shape
 
     def _first_obstacle(self, skipped: list[_Skipped]) -> str | None:
         patched = inspection.PatchedClasses()
@@ -133,7 +134,8 @@ class BlockPlan(Plan):
         block: Any = self.module
         shape = (rows, rotation.rope.rotary_dim // 2)
         return rotation.rope.rotary_dim <= rotation.rope.head_dim == block.self_attn.head_dim and all(
-            table.shape == shape and table.is_contiguous() for table in (rotation.cos, rotation.sin)
+            table.shape == shape and table.is_contiguous() and table.dtype in self._kernels.DTYPES
+            for table in (rotation.cos, rotation.sin)
         )
 
 

@@ -95,17 +95,11 @@ class DecodeGraphs:
         self.drop()
 
 
-def bucket(batch_size: int) -> int:
-    """The size that a decode step is padded to: powers of two, then multiples of 16, then of 32."""
-    if batch_size <= 16:
-        return 1 << (batch_size - 1).bit_length()
-    multiple = 16 if batch_size <= 128 else 32
-    return -(-batch_size // multiple) * multiple
-
-
 def obstacle_to_graphs(survey: Survey) -> str | None:
     """Why decode steps cannot be graphs, as far as can be told without running one."""
     platform = platform_for(survey.device)
     if platform.graph_recorder is None:
         return f"the {platform.name} platform has none"
+    if survey.user_modules and not platform.records_user_code:
+        return f"the {platform.name} platform cannot record code from outside the library"
     return "the reference path is forced" if switches.native else survey.why_python_must_run()

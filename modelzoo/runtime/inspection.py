@@ -19,6 +19,7 @@ from torch.nn.modules import module as torch_module
 _TRUSTED = ("modelzoo.", "torch.nn.modules.")
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"constructor_arguments", "_methods", "generation_config"}
 _ITEMS_COMPARED = 64
+_PLACE = (Tensor.data_ptr, Tensor.stride, operator.attrgetter("dtype", "shape"))
 _SCALARS = (bool, int, float, str, type(None))
 
 
@@ -48,6 +49,7 @@ class Snapshot:
         self._contents = self._present_contents()
         #: Parameters, buffers and bare tensors alike.
         self.tensors = list(dict.fromkeys(value for value in self._contents if isinstance(value, Tensor)))
+        self._strided = [tensor for tensor in self.tensors if tensor.layout == torch.strided]
         self._places = self._present_places()
 
     def is_current(self) -> bool:
@@ -59,7 +61,7 @@ class Snapshot:
         return [*map(type, self._modules), *chain.from_iterable(self._views)]
 
     def _present_places(self) -> list[Hashable]:
-        return [_summary(tensor, 0) for tensor in self.tensors]
+        return [*chain.from_iterable(map(read, self._strided) for read in _PLACE)]
 
 
 def global_interception(device: torch.device) -> str | None:

@@ -1,12 +1,11 @@
 """A step's blocks and head, as a few fused launches over the modules' own parameters."""
 
-from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from modelzoo.layers import MLP, LogitsProcessor, MoE, RaggedBatch, Rotation, SiluAndMul
-from modelzoo.layers.attention import check_inputs
+from modelzoo.layers.attention import check_inputs, pages_of, update_cache
 from modelzoo.layers.experts import check_choices
 from modelzoo.layers.moe import check_router_logits
 from modelzoo.layers.norm import fused_norm
@@ -24,23 +23,21 @@ def run_block(
     feeds_head_alone: bool,
 ) -> Tensor:
     """With `feeds_head_alone`, the rows that the head does not read are left unfinished."""
-    attended = _attention(kernels, block.self_attn, hidden, fused_norm(block.input_layernorm), rotation, batch)
-    if not feeds_head_alone or batch.is_decode or batch.all_logits:
-        return _after_attention(kernels, block, hidden, attended, owns_input)
-    rows = batch.last_rows()
-    return hidden.index_put_((rows,), _after_attention(kernels, block, hidden[rows], attended[rows], True))
+    layer = block.self_attn
+    packed = kernels.product(hidden, layer.qkv_proj.weight, layer.qkv_proj.bias, norm=fused_norm(block.input_layernorm))
+    if batch.is_decode:
+        attended = _decode_attention(kernels, layer, packed, rotation, batch)
+    elif batch.all_logits or not feeds_head_alone:
+        attended = layer.attend(packed, rotation, batch)
+    else:
+        rows = batch.last_rows()
+        attended = _attention_of_rows(kernels, layer, packed, rotation, batch, rows)
+        return hidden.index_put_((rows,), _after_attention(kernels, block, hidden[rows], attended, True))
+    return _after_attention(kernels, block, hidden, attended, owns_input)
 
 
 def run_head(kernels: FusedKernels, processor: LogitsProcessor, hidden: Tensor, head: Any) -> Tensor:
     return kernels.product(hidden, head.weight, head.bias, soft_cap=processor.soft_cap)[:, : processor.vocab_size]
-
-
-def _attention(
-    kernels: FusedKernels, layer: Any, hidden: Tensor, norm: Norm, rotation: Rotation | None, batch: RaggedBatch
-) -> Tensor:
-    packed = kernels.product(hidden, layer.qkv_proj.weight, layer.qkv_proj.bias, norm=norm)
-    attend = partial(_decode_attention, kernels, layer) if batch.is_decode else layer.attend
-    return attend(packed, rotation, batch)
 
 
 def _after_attention(kernels: FusedKernels, block: Any, hidden: Tensor, attended: Tensor, owns_input: bool) -> Tensor:
@@ -60,12 +57,27 @@ def _decode_attention(
     check_inputs(attention, q, k, v, batch)
     normed = layer.q_norm is not None and layer.k_norm is not None
     q_norm, k_norm = (fused_norm(layer.q_norm), fused_norm(layer.k_norm)) if normed else (None, None)
+    for norm in filter(None, (q_norm, k_norm)):
+        norm.check(q)
     rotary = None if rotation is None else Rotary(rotation.cos, rotation.sin, rotation.rope.interleaved)
     cache = batch.cache.visit(attention)
-    rows = (batch.token_to_sequence, batch.positions, batch.counters)
-    pages = Pages(cache.keys, cache.values, batch.block_tables[cache.group], *rows, batch.cache.block_size)
-    options = (attention.scale, attention.soft_cap, attention.sliding_window)
-    return kernels.attend(q, NewToken(k, v, q_norm, k_norm, rotary), pages, *options).flatten(1)
+    new = NewToken(k, v, batch.slots[cache.group], q_norm, k_norm, rotary)
+    return _attend(kernels, attention, q, new, pages_of(cache, batch))
+
+
+def _attention_of_rows(
+    kernels: FusedKernels, layer: Any, packed: Tensor, rotation: Rotation | None, batch: RaggedBatch, rows: Tensor
+) -> Tensor:
+    """Every token is cached, but only these attend."""
+    q, k, v = layer.prepare_heads(packed, rotation)
+    check_inputs(layer.attn, q, k, v, batch)
+    pages = pages_of(update_cache(layer.attn, k, v, batch), batch)
+    pages = pages._replace(sequences=pages.sequences[rows], positions=pages.positions[rows])
+    return _attend(kernels, layer.attn, q[rows], None, pages)
+
+
+def _attend(kernels: FusedKernels, attention: Any, q: Tensor, new: NewToken | None, pages: Pages) -> Tensor:
+    return kernels.attend(q, new, pages, attention.scale, attention.soft_cap, attention.sliding_window).flatten(1)
 
 
 def _feed_forward(kernels: FusedKernels, mlp: Any, hidden: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from modelzoo.runtime import protocol
 from modelzoo.runtime.advance import Advance, read_report, report_of
 from modelzoo.runtime.block_pool import BlockPool
 from modelzoo.runtime.fusion import plans_for
-from modelzoo.runtime.graphs import DecodeGraphs, bucket
+from modelzoo.runtime.graphs import DecodeGraphs
 from modelzoo.runtime.holdings import Request
 from modelzoo.runtime.options import Rules
 from modelzoo.runtime.sampler import Sampler
@@ -24,6 +24,8 @@ from modelzoo.runtime.survey import Survey
 
 #: Block tables are this long at least, so that ordinary calls share one batch and its graphs.
 _MIN_TABLE_TOKENS = 4096
+#: A shrinking batch keeps its larger graph until it has stayed at one size this long: a new graph costs several steps.
+_STEPS_BEFORE_SHRINKING = 8
 
 NOT_FINITE = "The model's logits are not finite. Check its weights or, in float16, try bfloat16."
 
@@ -33,6 +35,14 @@ def empty_cache_for(model: nn.Module, block_size: int, num_blocks: int = 0) -> P
     weight = next(model.parameters())
     layers = [module for module in model.modules() if isinstance(module, Attention)]
     return PagedKVCache(layers, num_blocks, block_size, device=weight.device, dtype=weight.dtype)
+
+
+class _Padding(NamedTuple):
+    """A graphed step's rows, the fewest that would have done, and for how many steps that number has held."""
+
+    rows: int
+    needed: int
+    age: int
 
 
 @dataclass(eq=False)
@@ -46,6 +56,7 @@ class Step:
     copied: torch.Event | None
     #: Whether it leaves the batch on the device set for each of its rows' next token.
     advances: bool
+    padding: _Padding | None
 
     def results(self) -> Iterator[tuple[Any, int, float]]:
         """Wait for the step, and give each request with its token and that token's log-probability."""
@@ -83,7 +94,8 @@ class Runner:
 
     def can_follow(self, step: Step) -> bool:
         """Whether the next step may start before the host knows this one's tokens. A hook would notice a spare step."""
-        return step is self._last_step and self.graphs.obstacle is None
+        runs_behind = platform_for(self.pool.cache.device).queues_replays
+        return runs_behind and step is self._last_step and self.graphs.obstacle is None
 
     def upload(self, values: Sequence[int], dtype: torch.dtype = torch.int64) -> Tensor:
         device = self.pool.cache.device
@@ -94,15 +106,15 @@ class Runner:
         last, self._last_step = self._last_step, None
         requests = [chunk.request for chunk in chunks if chunk.is_last]
         self._sampler.assign(requests, rules)
-        if self.graphs.obstacle is None and all(chunk.stop - chunk.start == 1 for chunk in chunks):
-            report = self._graphed(chunks, rules, last)
+        if padding := self._padding(chunks, last):
+            report = self._graphed(chunks, padding.rows, rules, last)
             advances = len(requests) == len(chunks)
         else:
             self._feed(chunks, None, last)
             report, advances = report_of(*self._choose(len(requests), rules)), False
         platform = platform_for(report.device)
-        host_report = report.to("cpu", non_blocking=platform.asynchronous)
-        self._last_step = Step(requests, report, host_report, platform.record_event(report.device), advances)
+        host_report = report if report.is_cpu else report.to("cpu", non_blocking=platform.asynchronous)
+        self._last_step = Step(requests, report, host_report, platform.record_event(report.device), advances, padding)
         return self._last_step
 
     def token_logprobs(self, chunks: Sequence[Chunk], rows: Sequence[int], targets: Sequence[int]) -> TokenLogprobs:
@@ -110,8 +122,20 @@ class Runner:
         self._fill(chunks, None, all_logits=True)
         return protocol.token_logprobs(self._forward(), self.batch, self.upload(rows), self.upload(targets))
 
-    def _graphed(self, chunks: Sequence[Chunk], rules: Rules, last: Step | None) -> Tensor:
-        size = min(bucket(len(chunks)), self.batch.max_sequences)
+    def _padding(self, chunks: Sequence[Chunk], last: Step | None) -> _Padding | None:
+        """None for a step that is no graph. It depends on this call alone, as sizes decide how results are rounded."""
+        platform = platform_for(self.pool.cache.device)
+        if self.graphs.obstacle is not None or any(chunk.stop - chunk.start > 1 for chunk in chunks):
+            return None
+        if (needed := platform.graph_rows(len(chunks))) is None:
+            return None
+        needed = min(needed, self.batch.max_sequences)
+        if platform.queues_replays and last and last.padding and chunks[0].request in last.requests:
+            age = last.padding.age + 1 if needed == last.padding.needed else 0
+            return _Padding(max(needed, last.padding.rows if age < _STEPS_BEFORE_SHRINKING else 0), needed, age)
+        return _Padding(needed, needed, 0)
+
+    def _graphed(self, chunks: Sequence[Chunk], size: int, rules: Rules, last: Step | None) -> Tensor:
         replay = self.graphs.find(size, rules, self.pool.version)
         if replay and last and last.advances and [chunk.request for chunk in chunks] == last.requests:
             self._add_new_blocks(chunks)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from modelzoo.layers.logits import Logprobs
-from modelzoo.layers.op import TritonOp
-from modelzoo.platforms import platform_for
+from modelzoo.layers.op import KernelOp
+from modelzoo.platforms import cpu, platform_for
 from modelzoo.runtime.holdings import Request
 from modelzoo.runtime.options import Rules
 
@@ -71,7 +71,7 @@ class Sampler:
         return platform_for(self._seeds.device).upload(values, torch.int64, self._seeds.device)
 
 
-class Draw(TritonOp):
+class Draw(KernelOp):
     """A token per row, decided by that row's logits, seed and position alone.
 
     Temperature, top-k, top-p and min-p apply in that order, as in transformers. Equal logits pass together.
@@ -88,6 +88,13 @@ class Draw(TritonOp):
 
         temperature = max(rules.temperature, _LOWEST_TEMPERATURE)
         return draw(logits, seeds, positions, temperature, _top_k(logits, rules), rules.top_p, rules.min_p, _UNIT)
+
+    def decline_cpu(self, logits: Tensor, *args: Any, **kwargs: Any) -> str | None:
+        return super().decline_cpu(logits)
+
+    def forward_cpu(self, logits: Tensor, seeds: Tensor, positions: Tensor, rules: Rules) -> Tensor:
+        filters = (max(rules.temperature, _LOWEST_TEMPERATURE), _top_k(logits, rules), rules.top_p, rules.min_p)
+        return cpu.kernels.token_at(uniforms(seeds, positions), logits, *filters, _UNIT)
 
 
 def penalize(logits: Tensor, seen: Tensor, penalty: float) -> Tensor:

@@ -38,6 +38,8 @@ from modelzoo.platforms.triton.online_softmax import (
 #: The query heads of one KV head share a matrix tile, which has at least this many rows.
 _HEAD_TILE = 16
 _MAX_SPLITS = 32
+#: Once every multiprocessor has a program, more splits are used only where each still gets this many keys.
+_LONG_SHARE = tl.constexpr(256)
 
 
 @triton.jit
@@ -103,7 +105,7 @@ def _merge(
     tl.store(out + heads[:, None] * HEAD_DIM + features, normalized(total, mass), live[:, None] & (features < HEAD_DIM))
 
 
-@triton.jit(do_not_specialize=["table_stride", "splits"])
+@triton.jit(do_not_specialize=["table_stride", "splits", "first_splits"])
 def _decode_kernel(
     q: tl.tensor,
     k: tl.tensor,
@@ -125,6 +127,7 @@ def _decode_kernel(
     k_eps: float,
     table_stride: int,
     splits: int,
+    first_splits: int,
     token_stride: int,
     head_stride: int,
     scale: float,
@@ -156,7 +159,8 @@ def _decode_kernel(
     sequence, position = tl.load(sequences + row).to(tl.int64), tl.load(positions + row)
     cached = tl.where(sequence < 0, 0, position + 1 if k is None else position)
     first = 0 if WINDOW is None else tl.maximum(position + 1 - WINDOW, 0)
-    share = tl.maximum(tl.cdiv(cached - first, splits * KEY_TILE), 1) * KEY_TILE
+    share = tl.maximum(tl.cdiv(cached - first, splits), tl.minimum(tl.cdiv(cached - first, first_splits), _LONG_SHARE))
+    share = tl.maximum(tl.cdiv(share, KEY_TILE), 1) * KEY_TILE
     used = tl.maximum(tl.cdiv(cached - first, share), 1)
     if split >= used:
         return
@@ -226,24 +230,27 @@ def _decode_kernel(
             )  # fmt: skip
 
 
-def _tiling(target: Target, programs: int, dim_tile: int, itemsize: int, reads_ahead: bool) -> dict[str, int]:
-    """With few programs latency decides, and with many the rate at which they read."""
-    small_tile = clamp(16384 // (dim_tile * itemsize), 16, 64)
+def _tiling(
+    target: Target, programs: int, dim_tile: int, itemsize: int, reads_ahead: bool
+) -> tuple[dict[str, int], int]:
+    """With few programs latency decides, and with many the rate at which they read.
+
+    Also returns how many programs a multiprocessor should have, which splitting the sequences may bring about.
+    """
+    small_tile, wide_tile = clamp(16384 // (dim_tile * itemsize), 16, 64), min(16384 // dim_tile, 256)
     # A key's address is itself loaded, from the block table, so two tiles in flight take five stages.
     if itemsize > 2 or target.shared_memory < 128 * 1024:
-        key_tile, early, warps, stages = small_tile, False, 4, 2
-    elif programs <= target.multiprocessors:  # As many keys as the registers hold, fetched before the query exists.
-        key_tile, early, warps, stages = min(16384 // dim_tile, 256), True, 4 if dim_tile <= 64 else 8, 1
-    elif reads_ahead and programs <= 2 * target.multiprocessors:
-        key_tile, early, warps, stages = 128 if dim_tile <= 64 else 32, True, 4, 5
+        key_tile, early, warps, stages, residents = small_tile, False, 4, 2, 1
+    elif not reads_ahead:
+        is_few = programs <= target.multiprocessors
+        key_tile, early, warps, stages, residents = (
+            (wide_tile, False, 4, 5, 1) if is_few else (wide_tile // 2, False, 4, 3, 4)
+        )
+    elif programs <= 2 * target.multiprocessors:  # As many keys as the registers hold, fetched before the query exists.
+        key_tile, early, warps, stages, residents = wide_tile, True, 4 if dim_tile <= 64 else 8, 1, 2
     else:  # Small tiles let several programs share a multiprocessor and hide each other's loads.
-        key_tile, early, warps, stages = small_tile, False, 2 if dim_tile <= 128 else 4, 5
-    return {"KEY_TILE": key_tile, "EARLY": early, "num_warps": warps, "num_stages": stages}
-
-
-def _splits(target: Target, programs: int) -> int:
-    """Into how many parts to cut each sequence at most, so that a small batch still fills the device."""
-    return clamp(target.multiprocessors // max(programs, 1), 1, _MAX_SPLITS)
+        key_tile, early, warps, stages, residents = small_tile, False, 2 if dim_tile <= 128 else 4, 5, 1
+    return {"KEY_TILE": key_tile, "EARLY": early, "num_warps": warps, "num_stages": stages}, residents
 
 
 def attend_into(
@@ -263,13 +270,14 @@ def attend_into(
     group, dim_tile = heads // kv_heads, max(16, power_of_two(head_dim))
     head_tiles, merged_heads = ceil_div(group, _HEAD_TILE), min(power_of_two(group), _HEAD_TILE)
     programs = rows * kv_heads * head_tiles
-    tiling = _tiling(target, programs, dim_tile, q.itemsize, reads_ahead=new is not None)
-    splits = _splits(target, programs) if programs <= len(pages.counters) else 1
+    tiling, residents = _tiling(target, programs, dim_tile, q.itemsize, reads_ahead=new is not None)
+    most = _MAX_SPLITS if programs <= len(pages.counters) else 1
+    first_splits, splits = (clamp(n * target.multiprocessors // max(programs, 1), 1, most) for n in (1, residents))
     partials = log_masses = None
     if splits > 1:
         partials = q.new_empty((rows, heads, splits, head_dim), dtype=torch.float32)
         log_masses = q.new_empty((rows, heads, splits), dtype=torch.float32)
-    k, v, q_norm, k_norm, rotary = new or (None,) * 5
+    k, v, _, q_norm, k_norm, rotary = new or (None,) * 6
     cos, sin, interleaved = rotary or (None, None, False)
     q_weight, q_eps, q_offset, *_ = q_norm or (None, 0.0, 0.0)
     k_weight, k_eps, k_offset, *_ = k_norm or (None, 0.0, 0.0)
@@ -277,7 +285,7 @@ def attend_into(
         _decode_kernel, (rows * kv_heads, splits, head_tiles),
         q, k, v, pages.keys, pages.values, out, partials, log_masses, pages.counters,
         pages.block_tables, pages.sequences, pages.positions, cos, sin, q_weight, k_weight, q_eps, k_eps,
-        pages.block_tables.stride(0), splits, *q.stride()[:2], scale,
+        pages.block_tables.stride(0), splits, first_splits, *q.stride()[:2], scale,
         SOFT_CAP=soft_cap, WINDOW=window, Q_OFFSET=q_offset, K_OFFSET=k_offset,
         PAIRS=0 if cos is None else cos.shape[-1], INTERLEAVED=interleaved, BLOCK_SIZE=pages.block_size,
         KV_HEADS=kv_heads, GROUP=group, HEAD_DIM=head_dim, DIM_TILE=dim_tile, HEAD_TILE=_HEAD_TILE,

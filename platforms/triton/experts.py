@@ -4,12 +4,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from modelzoo.platforms.fused import Norm
+from modelzoo.platforms.fused import Norm, Routing
 from modelzoo.platforms.triton.activation import gated_activation, gated_activation_backward
 from modelzoo.platforms.triton.grouped_product import grouped_product, matrix_gradients
 from modelzoo.platforms.triton.launch import await_inputs, ceil_div, launch, operator
 from modelzoo.platforms.triton.norm import normed
-from modelzoo.platforms.triton.product import Routing, product
+from modelzoo.platforms.triton.product import product
 from modelzoo.platforms.triton.routing import sort_pairs
 
 _COMBINE_TILE = 1024

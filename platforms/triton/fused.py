@@ -22,10 +22,9 @@ __all__ = [
 ]
 
 
-def attend(q: Tensor, new: NewToken, pages: Pages, scale: float, soft_cap: float | None, window: int | None) -> Tensor:
-    for norm in (new.q_norm, new.k_norm):
-        if norm is not None and norm.weight.shape != q.shape[-1:]:
-            raise ValueError(f"The norm has width {len(norm.weight)}, but a head has {q.shape[-1]} features.")
+def attend(
+    q: Tensor, new: NewToken | None, pages: Pages, scale: float, soft_cap: float | None, window: int | None
+) -> Tensor:
     out = q.new_empty(q.shape)
     attend_into(out, len(q), q, new, pages, scale, soft_cap, window)
     return out

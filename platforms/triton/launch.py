@@ -12,6 +12,7 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from modelzoo.platforms.tracing import is_traced
 from modelzoo.platforms.triton.direct import launch_directly
 
 P = ParamSpec("P")
@@ -92,7 +93,7 @@ def is_last_to_arrive(counter: tl.tensor, programs: tl.tensor) -> tl.tensor:
 
 
 def operator(*, writes: tuple[str, ...]) -> Callable[[Callable[P, None]], Callable[P, None]]:
-    """Make a launcher that fills the tensors in `writes` one opaque operator to `torch.compile`.
+    """Make a launcher that fills the tensors in `writes` one opaque operator to `torch.compile` and tracers.
 
     Eager calls go straight to the function and skip the dispatcher.
     """
@@ -102,7 +103,7 @@ def operator(*, writes: tuple[str, ...]) -> Callable[[Callable[P, None]], Callab
 
         @wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> None:
-            (registered if torch.compiler.is_compiling() else function)(*args, **kwargs)
+            (registered if is_traced() else function)(*args, **kwargs)
 
         return call
 

@@ -190,8 +190,7 @@ def normed(x: Tensor, norm: Norm) -> Tensor:
 
 def add_normed(residual: Tensor | None, x: Tensor, norm: Norm) -> Tensor:
     """For fused plans, whose weights no queued work is changing."""
-    if norm.weight.shape != x.shape[-1:] or (residual is not None and residual.shape != x.shape):
-        raise ValueError(f"The norm has width {len(norm.weight)}, but its input has shape {tuple(x.shape)}.")
+    norm.check(x, residual)
     out, skip = x.new_empty(x.shape), None if residual is None else residual.contiguous()
     options = (norm.eps, x.shape[-1], norm.center, norm.weight_offset, False)
     _normalize(x, None, None, norm.weight, norm.bias, out, None, *options, skip, weight_ready=True)

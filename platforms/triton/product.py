@@ -7,14 +7,12 @@ bus then stays busy across the gap between two launches. A "line" here is a row 
 # Kernels grow tuples of tiles, which Triton lets nobody annotate.
 # mypy: disable-error-code="assignment, var-annotated"
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from modelzoo.platforms.fused import Norm
+from modelzoo.platforms.fused import Norm, Routing, product_shape
 from modelzoo.platforms.triton.functions import finish
 from modelzoo.platforms.triton.launch import (
     Target,
@@ -32,17 +30,6 @@ from modelzoo.platforms.triton.tall_product import tall_product
 _MAX_ROWS = 32
 #: A thread loads this many neighbouring values at once, and so can sum them without any other thread.
 _LANE = tl.constexpr(8)
-
-
-class Routing(NamedTuple):
-    """Makes `weight` a stack of matrices, from which each pair of a token and a choice takes the one that it names.
-
-    With no `shares`, `x` has a row per token and the result one per pair. With them, it is the other way round: a
-    token's pairs are summed, each times its share. That launch must directly follow one of the first kind.
-    """
-
-    chosen: Tensor
-    shares: Tensor | None = None
 
 
 @triton.jit
@@ -292,17 +279,8 @@ def product(
     """See `FusedKernels.product`."""
     if norm is not None:
         x, norm = norm_for_products(x, norm)
-    (rows, inputs), lines = x.shape, weight.shape[-2]
-    chosen, shares = routing or (None, None)
-    if chosen is not None:
-        rows = chosen.numel() if shares is None else len(chosen)
-    if gated and lines % 2:
-        raise ValueError(f"A gated activation needs an even number of outputs, not {lines}.")
-    shape = (rows, lines // 2 if gated else lines)
-    expected = ((weight, (*weight.shape[:-1], inputs)), (bias, (lines,)), (gate, (rows, 1)), (residual, shape))
-    for tensor, wanted in (*expected, (norm and norm.weight, (inputs,)), (norm and norm.bias, (inputs,))):
-        if tensor is not None and tensor.shape != wanted:
-            raise ValueError(f"A product of {tuple(x.shape)} needs {wanted} where it was given {tuple(tensor.shape)}.")
+    shape = product_shape(x, weight, bias, norm, gated, gate, residual, routing)
+    rows, (lines, inputs), (chosen, shares) = shape[0], weight.shape[-2:], routing or (None, None)
     if rows == 1 or routing is not None:
         tiling = _one_row_tiling(inputs, 1 if shares is None else shares.shape[1], weight.itemsize)
     elif rows <= _MAX_ROWS:

@@ -4,6 +4,8 @@ import torch
 from modelzoo.layers import GeluAndMul, SiluAndMul
 from tests.support import DEVICE, assert_close, native, randn
 
+pytestmark = pytest.mark.also_on_cpu
+
 ACTIVATIONS = pytest.mark.parametrize("layer", [SiluAndMul(), GeluAndMul(), GeluAndMul("tanh")], ids=str)
 
 

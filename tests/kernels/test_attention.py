@@ -6,6 +6,8 @@ import torch
 from modelzoo.layers import Attention, PaddedBatch, PagedKVCache, RaggedBatch
 from tests.support import DEVICE, ON_GPU, assert_close, native, packed_qkv, paged_batch, randn
 
+pytestmark = pytest.mark.also_on_cpu
+
 DECODE = [(0, 1), (15, 1), (16, 1), (150, 1)]
 MIXED = [(70, 1), (3, 1), (0, 37), (45, 140), (9, 1), (130, 2)]
 
@@ -24,7 +26,9 @@ def check_paged(layer, spans, dtype, **layout):
 
 @pytest.mark.parametrize("spans", [DECODE, MIXED], ids=["decode", "mixed"])
 @pytest.mark.parametrize(
-    "shape", [(2, 2, 16), (6, 2, 64), (3, 1, 80), (2, 1, 128), (2, 1, 256), (1, 1, 18)], ids=lambda shape: str(shape)
+    "shape",
+    [(2, 2, 16), (6, 2, 64), (3, 1, 80), (2, 1, 128), (2, 1, 256), (1, 1, 18), (12, 1, 32), (16, 1, 16)],
+    ids=lambda shape: str(shape),
 )
 def test_head_shapes(shape, spans, dtype):
     check_paged(Attention(*shape), spans, dtype)
@@ -72,6 +76,7 @@ def test_attention_sees_what_a_changed_cache_write_stored():
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("soft_cap", [50.0, 1e5])
+@pytest.mark.triton_only
 def test_scores_far_from_the_cap(soft_cap):
     layer = Attention(1, 1, 16, soft_cap=soft_cap)
     for size in (0.1, 100):
@@ -99,6 +104,7 @@ def test_batch_large_enough_to_need_no_split(dtype):
 
 @pytest.mark.parametrize("options", [{}, {"sliding_window": 20, "soft_cap": 2.0}], ids=str)
 @pytest.mark.parametrize("tokens", [(2, 150), (3, 1), (0, 4), (2, 0)])
+@pytest.mark.triton_only
 def test_dense(tokens, options, dtype):
     layer = Attention(2, 1, 40, **options)
     q, k, v = packed_qkv(layer, *tokens, dtype=dtype)

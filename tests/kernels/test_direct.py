@@ -1,12 +1,16 @@
-"""Launches that skip Triton's lookup must notice everything that it would."""
+"""Launches that skip the layer's Python, or Triton's lookup, must notice everything that those would."""
+
+import functools
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
-from modelzoo.layers import RMSNorm, RotaryEmbedding, SiluAndMul
-from tests.support import assert_close, native, noisy, randn
+from modelzoo.layers import RMSNorm, RotaryEmbedding, SiluAndMul, TopKRouter
+from modelzoo.platforms import strict
+from tests.support import DEVICE, assert_close, native, noisy, randn
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.also_on_cpu
 
 
 def check(layer, *inputs):
@@ -15,7 +19,7 @@ def check(layer, *inputs):
 
 
 def test_a_norm_follows_every_change_between_calls():
-    norm = noisy(RMSNorm(64).cuda())
+    norm = noisy(RMSNorm(64).to(DEVICE))
     x, wide = randn(4, 64), randn(4, 200)
     check(norm, x, x)
     for first in (x, x[:2], wide[:, :64], wide[:, 1:65], wide[:, :128:2], x.T.contiguous().T, x.half(), x[None], x[:0]):
@@ -29,15 +33,48 @@ def test_a_norm_follows_every_change_between_calls():
     check(norm.half(), x)
 
 
+def test_a_subclass_that_computes_its_weight_is_not_repeated():
+    class Doubled(RMSNorm):
+        weight = property(lambda self: 2 * self._parameters["weight"])
+
+    norm, x = noisy(RMSNorm(64).to(DEVICE)), randn(4, 64)
+    check(norm, x)
+    norm.__class__ = Doubled
+    check(norm, x)
+
+
+def test_a_forward_native_patched_onto_the_class_runs(monkeypatch):
+    layer, x, original = SiluAndMul(), randn(2, 8), SiluAndMul.forward_native
+    check(layer, x)
+    monkeypatch.setattr(SiluAndMul, "forward_native", functools.wraps(original)(lambda *args: -original(*args)))
+    with strict(False):
+        check(layer, x)
+
+
+def test_a_trace_holds_the_layers_work():
+    norm, x = noisy(RMSNorm(64).to(DEVICE)), randn(4, 64)
+    check(norm, x)
+    with strict(False):
+        traced = make_fx(norm)(x)
+    assert_close(traced(x := randn(4, 64)), native(norm, x))
+
+
+def test_a_router_follows_its_settings():
+    router, logits = TopKRouter(2), randn(3, 8)
+    for router.top_k, router.renormalize in ((2, False), (3, False), (3, True)):
+        check(router, logits)
+
+
 def test_repeated_calls_give_new_tensors_for_new_inputs():
     rope, activation = RotaryEmbedding(16), SiluAndMul()
-    inputs = [(randn(3, 2, 16), randn(3, 1, 16), *rope.cos_sin(torch.randint(99, (3,)).cuda())) for _ in range(3)]
+    inputs = [(randn(3, 2, 16), randn(3, 1, 16), *rope.cos_sin(torch.randint(99, (3,)).to(DEVICE))) for _ in range(3)]
     results = [(rope(*each), activation(each[0])) for each in inputs]
     for each, (rotated, activated) in zip(inputs, results, strict=True):
         assert_close(rotated, native(rope, *each))
         assert_close(activated, native(activation, each[0]))
 
 
+@pytest.mark.gpu
 def test_a_weight_on_the_host_is_still_refused():
     norm, x = RMSNorm(64).cuda(), randn(1, 64)
     check(norm, x)
@@ -46,6 +83,7 @@ def test_a_weight_on_the_host_is_still_refused():
             norm.cpu()(x)
 
 
+@pytest.mark.gpu
 def test_a_launch_goes_to_the_current_stream():
     norm, x = RMSNorm(64).cuda(), randn(1, 64)
     check(norm, x)

@@ -1,8 +1,12 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 
 from modelzoo.layers.logits import Logprobs
 from tests.support import DEVICE, assert_close, native, randn
+
+pytestmark = pytest.mark.also_on_cpu
 
 
 @pytest.mark.parametrize("shape", [(3, 1), (5, 101), (2, 4096), (3, 20001), (0, 7)])
@@ -29,8 +33,9 @@ def test_a_value_that_is_not_finite_shows_and_still_gives_a_valid_token(value, c
     assert 0 <= token < 5000
 
 
-def test_a_target_outside_the_row_is_not_read(dtype):
-    logits = randn(3, 50, dtype=dtype)
-    assert Logprobs()(logits, torch.tensor([50, 3, -1], device=DEVICE))[0].isnan().tolist() == [True, False, True]
+def test_a_target_outside_the_row_is_not_read(kernel_set, dtype):
+    logits, targets = randn(3, 50, dtype=dtype), torch.tensor([50, 3, -1], device=DEVICE)
+    with pytest.raises(IndexError, match="outside the vocabulary") if kernel_set == "cpu" else nullcontext():
+        assert Logprobs()(logits, targets)[0].isnan().tolist() == [True, False, True]
     with pytest.raises(ValueError, match="one target per row"):
         Logprobs()(logits, torch.tensor([1], device=DEVICE))

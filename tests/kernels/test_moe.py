@@ -4,6 +4,8 @@ import torch
 from modelzoo.layers import Experts, MoE, TopKRouter
 from tests.support import DEVICE, assert_close, assert_same_gradients, native, randn
 
+pytestmark = pytest.mark.also_on_cpu
+
 
 def routed(tokens, experts, top_k):
     return randn(tokens, top_k).sigmoid(), randn(tokens, experts).topk(top_k).indices
@@ -40,7 +42,8 @@ def test_experts(tokens, experts, top_k, hidden, width, activation, dtype):
 @pytest.mark.parametrize(("hidden", "width"), [(72, 136), (33, 40)])
 def test_many_rows_through_the_copy_engine(hopper_tiles, hidden, width, dtype):
     layer, x = Experts(3, hidden, width).to(DEVICE, dtype), randn(230, hidden, dtype=dtype)
-    weights, chosen = routed(230, 3, 2)
+    # The experts' last tiles have 102, 65 and 37 rows, on both sides of half a tile.
+    weights, chosen = randn(230, 2).sigmoid(), torch.tensor([[0, 1]] * 193 + [[2, 0]] * 37, device=DEVICE)
     assert_close(layer(x, weights, chosen), native(layer, x, weights, chosen))
     assert_same_gradients(layer, x, weights, extra=[chosen])
 
@@ -60,6 +63,7 @@ def test_the_whole_layer_and_its_second_gradient():
     assert_same_gradients(layer, x, order=2)
 
 
+@pytest.mark.triton_only
 def test_under_autocast():
     layer, x, choices = Experts(4, 32, 16).to(DEVICE), randn(9, 32), routed(9, 4, 2)
     with torch.autocast(DEVICE.type, torch.float16):

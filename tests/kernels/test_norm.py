@@ -4,6 +4,8 @@ import torch
 from modelzoo.layers import Gemma3RMSNorm, GemmaRMSNorm, LayerNorm, RMSNorm
 from tests.support import DEVICE, assert_close, native, noisy, randn
 
+pytestmark = pytest.mark.also_on_cpu
+
 NORMS = [RMSNorm, GemmaRMSNorm, Gemma3RMSNorm, LayerNorm]
 
 

@@ -8,6 +8,8 @@ from modelzoo.platforms import current_platform
 from modelzoo.platforms.fused import Norm
 from tests.support import ON_GPU, assert_close, randn
 
+pytestmark = pytest.mark.also_on_cpu
+
 
 def normed(x, norm):
     x = x - x.mean(-1, keepdim=True) * norm.center
@@ -34,7 +36,7 @@ def check(x, weight, **options):
     assert_close(actual.float() / scale, truth / scale, x.dtype)
 
 
-@pytest.mark.parametrize("rows", [1, 3, 32, 33])
+@pytest.mark.parametrize("rows", [1, 3, 32, 33, 129])
 @pytest.mark.parametrize("variant", ["qkv", "gated", "layer norm", "shared expert", "down", "head"])
 def test_each_beginning_and_ending(dtype, rows, variant):
     inputs, outputs = 300, 22
@@ -102,7 +104,7 @@ def test_the_residual_is_left_alone_unless_it_is_given_up():
 def test_mismatched_shapes_are_refused():
     product = current_platform().fused_kernels().product
     for options in ({"bias": randn(3)}, {"residual": randn(1, 5)}, {"norm": Norm(randn(7), 1e-6)}):
-        with pytest.raises(ValueError, match="needs"):
+        with pytest.raises(ValueError, match=r"needs|The norm has width 7"):
             product(randn(1, 8), randn(4, 8), **options)
     with pytest.raises(ValueError, match="needs"):
         product(randn(1, 8), randn(4, 9))

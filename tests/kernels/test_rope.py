@@ -4,6 +4,8 @@ import torch
 from modelzoo.layers import RotaryEmbedding
 from tests.support import DEVICE, assert_close, native, randn
 
+pytestmark = pytest.mark.also_on_cpu
+
 
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize(

@@ -5,6 +5,8 @@ from modelzoo.runtime.options import Rules
 from modelzoo.runtime.sampler import Draw, uniforms
 from tests.support import DEVICE, ON_GPU, native, randn
 
+pytestmark = pytest.mark.also_on_cpu
+
 UNFILTERED = Rules(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, repetition_penalty=1.0)
 
 
@@ -29,10 +31,10 @@ def draws(logits, count, **rules):
     ],
     ids=str,
 )
-def test_the_same_numbers_draw_the_same_tokens(dtype, rules):
+def test_the_same_numbers_draw_the_same_tokens(kernel_set, dtype, rules):
     logits = 2 * randn(1, 2100, dtype=dtype) - 4
     logits[0, ::7] = -torch.inf
-    actual, expected = draws(logits, 500 if ON_GPU else 3, **rules)
+    actual, expected = draws(logits, 500 if ON_GPU or kernel_set == "cpu" else 3, **rules)
     assert torch.equal(actual, expected)
 
 

@@ -32,9 +32,11 @@ from tests.support import (
 )
 
 
-@pytest.fixture(autouse=True)
-def fused(triton_platform, monkeypatch):
+@pytest.fixture(autouse=True, params=["triton"] if ON_GPU else ["triton", "cpu"])
+def fused(request, monkeypatch):
     """The index of each block that has run fused."""
+    if request.param == "triton":
+        request.getfixturevalue("triton_platform")
     indices, run_block = set(), fusion.run_block
 
     def noting(kernels, block, *args):

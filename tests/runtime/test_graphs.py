@@ -10,6 +10,7 @@ import modelzoo
 from modelzoo import Engine
 from modelzoo.layers import Attention, RaggedBatch, RMSNorm
 from modelzoo.platforms import current_platform, use_platform
+from modelzoo.runtime import runner
 from modelzoo.runtime.advance import Advance
 from tests.families import fields_of
 from tests.support import (
@@ -123,7 +124,13 @@ def test_the_host_refills_the_batch_only_when_its_requests_change(recorded, monk
     actual = Engine(model, block_size=block_size).generate(prompts, max_new_tokens=[7, 9, 9])
     for ours, truth in zip(actual, expected, strict=True):
         assert ours.token_ids == truth.token_ids and ours.logprobs == pytest.approx(truth.logprobs, abs=1e-4)
-    assert len(fills) == 5  # The prefill, and a warm-up and a recording for each of two buckets.
+    assert len(fills) == 4  # The prefill, the warm-up, the recording, and the step after a request has left.
+
+
+def test_a_shrinking_batch_keeps_its_graph_until_its_size_has_settled(tiny, recorded, monkeypatch):
+    monkeypatch.setattr(runner, "_STEPS_BEFORE_SHRINKING", 2)
+    check(Engine(small(tiny)), random_prompts(1, 2, 1), [3, 4, 9])
+    assert recorded == [4, 2]  # None for two rows. The graph for four also served one step of two rows and two of one.
 
 
 def test_the_advance_kernel_is_its_reference(tiny, triton_platform):

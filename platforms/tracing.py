@@ -1,0 +1,9 @@
+"""Kernels work on raw memory, where nothing that follows PyTorch's operators can see them."""
+
+from torch._C import _is_tracing, _len_torch_dispatch_stack
+from torch.compiler import is_compiling
+
+
+def is_traced() -> bool:
+    """Whether `torch.compile`, `torch.jit.trace` or a dispatch mode, such as that of `make_fx`, is at work."""
+    return is_compiling() or _is_tracing() or _len_torch_dispatch_stack() > 0

@@ -1,0 +1,40 @@
+"""Compiled kernels are kept on disk, and suit other processors than this one."""
+
+import os
+import platform
+import subprocess
+import sys
+
+import pytest
+
+NORM = "import torch; from modelzoo.layers import Gemma3RMSNorm as N; print(N(4).requires_grad_(False)(torch.ones(4)))"
+
+
+def python(*arguments, **environment):
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"} | environment
+    result = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def test_the_first_run_says_that_it_compiles_and_the_second_does_not(tmp_path):
+    first, second = (python("-c", NORM, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2))
+    assert "Compiling the CPU kernel norm" in first.stderr and "Compiling" not in second.stderr
+    assert first.stdout == second.stdout and "1.0000" in first.stdout
+
+
+def test_with_nowhere_to_keep_them_the_kernels_still_run():
+    nowhere = "from numba.core import caching; caching.CacheImpl._locator_classes = []; "
+    assert "1.0000" in python("-c", nowhere + NORM).stdout
+
+
+def test_numba_is_not_imported_until_a_kernel_runs():
+    python("-c", "import sys, modelzoo; modelzoo.Engine; assert 'numba' not in sys.modules")
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it picks among x86 processors")
+@pytest.mark.parametrize(("name", "features"), [("generic", ""), ("haswell", "+avx,+avx2,+fma,+f16c")])
+def test_narrower_vectors_and_no_half_precision_instructions(name, features):
+    files = ["tests/cpu/test_arithmetic.py", *(f"tests/kernels/test_{n}.py" for n in ("product", "attention", "moe"))]
+    chosen = "(widens or narrowing or functions or cpu-float16 and not attention or cpu-bfloat16) and not experts"
+    python("-m", "pytest", "-q", "-x", *files, "-k", chosen, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features)
