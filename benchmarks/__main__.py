@@ -1,21 +1,23 @@
 """Prints modelzoo, its peers and the hardware's floor side by side, as Markdown tables, for the best device present."""
 
 import argparse
-import contextlib
 import gc
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from importlib.metadata import version
+from multiprocessing import get_context
+from pathlib import Path
 from typing import get_args
 
 import torch
 
-import modelzoo
-from benchmarks import kernels, training
-from benchmarks.contenders import engine_seconds, transformers_model, transformers_seconds
+from benchmarks import cpu_layers, kernels, llama_cpp_peer, tables, training
+from benchmarks.contenders import COMPILED, IN_FP32, engine_seconds, our_model, peer_seconds, scoring_bytes
 from benchmarks.shapes import SHAPES
-from benchmarks.startup import startups
-from benchmarks.timing import Ceilings
+from benchmarks.startup import command_lines, startups
+from benchmarks.timing import Ceilings, Timing
 from benchmarks.workloads import VARIANTS, Kind, Workload
 from modelzoo.platforms import platform_for, resolve_device
 
@@ -25,94 +27,93 @@ SMALL_SHAPE = "Llama-3.2-1B"
 def main() -> None:
     device = resolve_device(None)
     on_cpu = device.type == "cpu"
-    on_cuda, generating = platform_for(device).name == "cuda", [*get_args(Kind), *VARIANTS]
-    kinds = [*generating, *(["kernels", "training", "startup"] if on_cuda else [])]
-    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    default_shapes = ["SmolLM2-135M"] if on_cpu else ["Llama-3.2-1B", "Llama-3.1-8B", "gemma-2-2b", "Qwen1.5-MoE-A2.7B"]
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=default_shapes)
-    parser.add_argument(
-        "--workloads", nargs="+", choices=kinds, default=[kind for kind in kinds if kind not in VARIANTS]
-    )
-    parser.add_argument("--no-peers", dest="with_peers", action="store_false", help="time modelzoo alone")
-    parser.add_argument(
-        "--no-compile", dest="with_compiled", action="store_false", help="leave out compiled transformers"
-    )
-    arguments = parser.parse_args()
-
+    arguments = _parse_arguments(device)
     ceilings = Ceilings.measure(device)
     name = f"{torch.get_num_threads()} CPU threads" if on_cpu else torch.get_device_module(device).get_device_name()
     print(f"{name}; torch {version('torch')}, transformers {version('transformers')}")
     print(f"Reading: {ceilings.bytes_per_second / 1e9:,.0f} GB/s. Matrix product: {ceilings.flops / 1e12:.3g} TFLOP/s.")
-    if workloads := [w for name in arguments.workloads if name in generating for w in Workload.named(name, on_cpu)]:
-        _header("Tokens/s")
+
+    generating = [kind for kind in arguments.workloads if kind in (*get_args(Kind), *VARIANTS)]
+    if workloads := [workload for kind in generating for workload in Workload.named(kind, on_cpu)]:
+        cpu_peers = [IN_FP32, *([llama_cpp_peer.NAME] if llama_cpp_peer.IS_INSTALLED else [])]
+        second_peers = cpu_peers if on_cpu else [COMPILED] if arguments.with_compiled else []
+        peers = ["transformers", *second_peers] if arguments.with_peers else []
+        panels: dict[str, dict[str, Timing]] = defaultdict(dict)
+        tables.model_header(peers)
         for shape in arguments.shapes:
-            _time_model(
-                shape, workloads, device, ceilings, arguments.with_peers, arguments.with_compiled and not on_cpu
-            )
+            for workload, timing in zip(workloads, _time_model(shape, workloads, peers, device, ceilings), strict=True):
+                tables.model_row(timing, peers)
+                panels[workload.label][shape] = timing
             torch.compiler.reset()
             gc.collect()
             platform_for(device).release_memory()
+        if arguments.chart:
+            from benchmarks.chart import draw
+
+            draw(panels, name, arguments.chart)
+    if "scoring-memory" in arguments.workloads:
+        tables.header("Scoring 32,768 tokens", "MiB beyond the weights and the cache")
+        for shape in arguments.shapes:
+            tables.row(shape, f"{scoring_bytes(shape, device) / 2**20:,.0f}")
     if "kernels" in arguments.workloads:
-        _header("Microseconds")
-        for timing in kernels.all_timings(ceilings, arguments.with_peers):
-            _row(*timing, shown=lambda microseconds: f"{microseconds:,.1f}")
+        tables.kernel_table(kernels.timings(arguments.kernels, ceilings, arguments.with_peers))
     if "training" in arguments.workloads:
-        _time_training(device, arguments.with_peers)
+        tables.header(f"Training {SMALL_SHAPE}", "Step, ms", "Tokens/s", "Peak memory, GB")
+        for label, seconds, peak in training.training_steps(SMALL_SHAPE, device, arguments.with_peers):
+            rate = training.SEQUENCES * training.TOKENS / seconds
+            tables.row(label, f"{1e3 * seconds:.0f}", f"{rate:,.0f}", f"{peak / 1e9:.1f}")
     if "startup" in arguments.workloads:
-        print(f"\n| Starting {SMALL_SHAPE} | First token, s | Third token, s |\n| --- | ---: | ---: |")
-        for label, first, third in startups(SHAPES[SMALL_SHAPE], device):
-            print(f"| {label} kernel cache | {first:.1f} | {third:.1f} |", flush=True)
+        tables.header(f"Starting {SMALL_SHAPE}, s", "Imports", "Model loaded", "First token", "Third token")
+        for label, times in startups(SHAPES[SMALL_SHAPE], device):
+            tables.row(f"{label} kernel cache", *(f"{time:.1f}" for time in times))
+    if "command-line" in arguments.workloads:
+        tables.header("First token printed, s", "modelzoo generate", "transformers")
+        for label, times in command_lines(arguments.shapes[0]):
+            tables.row(f"{label} kernel cache", *(f"{time:.1f}" for time in times))
+    if "layers" in arguments.workloads:
+        sizes = (f"{str(dtype)[6:]}, {rows:,}" for dtype in cpu_layers.DTYPES for rows in cpu_layers.ROWS)
+        tables.header("Microseconds by rows: ours / native", *sizes)
+        for label, pairs in cpu_layers.timings():
+            tables.row(label, *(" / ".join(f"{time:,.{int(time < 100)}f}" for time in pair) for pair in pairs))
 
 
-def _time_training(device: torch.device, with_peers: bool) -> None:
-    print(f"\n| Training {SMALL_SHAPE} | Step, ms | Tokens/s | Peak memory, GB |\n| --- | ---: | ---: | ---: |")
-    for name, seconds, peak in training.training_steps(SHAPES[SMALL_SHAPE], device, with_peers):
-        rate = training.SEQUENCES * training.TOKENS / seconds
-        print(f"| {name} | {1e3 * seconds:.0f} | {rate:,.0f} | {peak / 1e9:.1f} |", flush=True)
+def _parse_arguments(device: torch.device) -> argparse.Namespace:
+    by_platform = {"cuda": ["scoring-memory", "kernels", "training"], "cpu": ["layers", "command-line"]}
+    workloads = [*get_args(Kind), *VARIANTS, "startup", *by_platform.get(platform_for(device).name, [])]
+    on_gpu = ["Llama-3.2-1B", "Llama-3.1-8B", "gemma-2-2b", "Qwen1.5-MoE-A2.7B"]
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    shapes_help = f"checkpoints' folders or Hub ids or, for random weights: {', '.join(SHAPES)}"
+    add = parser.add_argument
+    add("--shapes", nargs="+", default=["SmolLM2-135M"] if device.type == "cpu" else on_gpu, help=shapes_help)
+    add("--workloads", nargs="+", choices=workloads, default=get_args(Kind)[:3])
+    add("--kernels", nargs="+", choices=kernels.GROUPS, default=kernels.GROUPS, help="parts of the kernel table")
+    add("--no-peers", dest="with_peers", action="store_false", help="time modelzoo alone")
+    add("--no-compile", dest="with_compiled", action="store_false", help="leave out compiled transformers")
+    add("--chart", type=Path, help="also draw the model table in this image file")
+    return parser.parse_args()
 
 
 def _time_model(
-    shape: str,
-    workloads: Sequence[Workload],
-    device: torch.device,
-    ceilings: Ceilings,
-    with_peers: bool,
-    with_compiled: bool,
-) -> None:
-    """One model is in memory at a time, so that each has the whole device."""
-    model = modelzoo.from_config(SHAPES[shape], device=device, dtype=torch.bfloat16)
+    shape: str, workloads: Sequence[Workload], peers: Sequence[str], device: torch.device, ceilings: Ceilings
+) -> Iterator[Timing]:
+    """In seconds per token. One model is in memory at a time, so that each has the whole device."""
+    model = our_model(shape, device)
     ours = [(engine_seconds(model, workload), workload.floor_seconds(model, ceilings)) for workload in workloads]
-    del model
     times: list[dict[str, float]] = [{} for _ in workloads]
-    dtypes = {"transformers": torch.bfloat16} | ({"transformers fp32": torch.float32} if device.type == "cpu" else {})
-    for name, dtype in dtypes.items() if with_peers else ():
-        peer = transformers_model(SHAPES[shape], device, dtype)
-        for workload, found in zip(workloads, times, strict=True):
-            if workload.variant:
-                continue
-            with contextlib.suppress(torch.OutOfMemoryError):  # A peer that does not fit has no figure.
-                found[name] = transformers_seconds(peer, workload)
-            if workload.kind == "decode" and with_compiled:
-                found[f"{name} compiled"] = transformers_seconds(peer, workload, compiled=True)
-    for workload, (seconds, floor), found in zip(workloads, ours, times, strict=True):
-        _row(f"{shape}, {workload.label}", seconds, found, floor, shown=partial(_rate, workload.counted_tokens))
-
-
-def _rate(tokens: int, seconds: float) -> str:
-    return f"{tokens / seconds:,.0f}"
-
-
-def _header(unit: str) -> None:
-    print(f"\n| {unit} | modelzoo | Peers | Floor | Share of floor |\n| --- | ---: | --- | ---: | ---: |")
-
-
-def _row(
-    label: str, ours: float, peers: Mapping[str, float], floor: float | None, shown: Callable[[float], str]
-) -> None:
-    """All the figures are times; `shown` turns one into the table's unit."""
-    ranked = "; ".join(f"{name} {shown(time)}" for name, time in sorted(peers.items(), key=lambda peer: peer[1]))
-    bound = "| " if floor is None else f"{shown(floor)} | {floor / ours:.0%}"
-    print(f"| {label} | {shown(ours)} | {ranked} | {bound} |", flush=True)
+    for workload, found in zip(workloads, times, strict=True):
+        if llama_cpp_peer.NAME in peers and llama_cpp_peer.takes(model, workload):
+            found[llama_cpp_peer.NAME] = llama_cpp_peer.seconds(model, workload) / workload.counted_tokens
+    del model
+    for name in (name for name in peers if name != llama_cpp_peer.NAME):
+        # In a process of its own: our CPU kernels change how the allocator behaves, which would speed the peer up.
+        with ProcessPoolExecutor(1, get_context("spawn")) if device.type == "cpu" else nullcontext() as pool:
+            arguments = (name, shape, workloads, device)
+            found_times = pool.submit(peer_seconds, *arguments).result() if pool else peer_seconds(*arguments)
+        for workload, found, seconds in zip(workloads, times, found_times, strict=True):
+            found.update({name: seconds / workload.counted_tokens} if seconds else {})
+    for workload, (ours_seconds, floor), found in zip(workloads, ours, times, strict=True):
+        tokens = workload.counted_tokens
+        yield Timing(f"{shape}, {workload.label}", ours_seconds / tokens, found, floor / tokens)
 
 
 if __name__ == "__main__":

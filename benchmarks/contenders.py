@@ -3,8 +3,8 @@
 import copy
 import statistics
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -12,12 +12,14 @@ import transformers
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from benchmarks.shapes import SHAPES
 from benchmarks.timing import seconds, synchronize
 from benchmarks.workloads import Workload
-from modelzoo import Engine
+from modelzoo import Engine, from_config, from_pretrained
 from modelzoo.models import CausalLM
 from modelzoo.runtime.options import Options
 
+COMPILED, IN_FP32 = "transformers, compiled", "transformers, fp32"
 #: Padded `generate` holds every prompt's activations at once, and 256 long ones do not fit beside a large model.
 _PEER_BATCH_ELEMENTS = 1 << 19
 
@@ -38,6 +40,12 @@ def _native_norms(model: CausalLM) -> Iterator[None]:
         module.__class__ = builtin
 
 
+def our_model(shape: str, device: torch.device) -> CausalLM:
+    if shape in SHAPES:
+        return from_config(SHAPES[shape], device=device, dtype=torch.bfloat16)
+    return from_pretrained(shape, device=device, dtype=torch.bfloat16)
+
+
 def engine_seconds(model: CausalLM, workload: Workload) -> float:
     with _native_norms(model) if workload.native_norms else nullcontext():
         return _engine_seconds(model, workload)
@@ -55,15 +63,44 @@ def _engine_seconds(model: CausalLM, workload: Workload) -> float:
         # A new engine each time, so that taking the cache and recording graphs count. Kernels are compiled by then.
         return seconds(lambda: run(Engine(model, progress=False), workload.new_tokens), 1)
     engine = Engine(model, progress=False)
+    if workload.kind == "scoring":
+        return seconds(lambda: engine.score(prompts), 3)
     whole = seconds(lambda: run(engine, workload.new_tokens))
     return whole - seconds(lambda: run(engine, 1)) if workload.kind == "decode" else whole
 
 
-def transformers_model(fields: dict[str, Any], device: torch.device, dtype: torch.dtype) -> Any:
-    config = transformers.AutoConfig.for_model(**copy.deepcopy(fields)).get_text_config()
-    config.eos_token_id, config.pad_token_id = None, 0
-    with torch.device(device):
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+def scoring_bytes(shape: str, device: torch.device) -> int:
+    """The most device memory that the scoring workload takes for its activations and logits together."""
+    engine = Engine(our_model(shape, device), progress=False)
+    prompts = Workload.named("scoring", on_cpu=False)[0].prompts(engine.model.config.vocab_size)
+    torch.cuda.reset_peak_memory_stats()
+    engine.score(prompts)
+    return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+
+
+def transformers_model(shape: str, device: torch.device, dtype: torch.dtype) -> Any:
+    model: Any
+    if shape in SHAPES:
+        config = transformers.AutoConfig.for_model(**copy.deepcopy(SHAPES[shape])).get_text_config()
+        with torch.device(device):
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    else:
+        model = transformers.AutoModelForCausalLM.from_pretrained(shape, dtype=dtype)
+    model.generation_config.update(eos_token_id=None, pad_token_id=0)
+    return model.to(device).eval()
+
+
+def peer_seconds(name: str, shape: str, workloads: Sequence[Workload], device: torch.device) -> list[float | None]:
+    """None where this kind of transformers has no part in a workload, or does not fit in memory."""
+    model = transformers_model(shape, device, torch.float32 if name == IN_FP32 else torch.bfloat16)
+
+    def measure(workload: Workload) -> float | None:
+        if workload.has_peers and (name != COMPILED or workload.label == "decode"):
+            with suppress(torch.OutOfMemoryError):
+                return transformers_seconds(model, workload, compiled=name == COMPILED)
+        return None
+
+    return list(map(measure, workloads))
 
 
 def transformers_seconds(model: Any, workload: Workload, *, compiled: bool = False) -> float:
@@ -94,6 +131,14 @@ def transformers_seconds(model: Any, workload: Workload, *, compiled: bool = Fal
         synchronize()
         return time.perf_counter() - (first_token_at[0] if workload.kind == "decode" else start)
 
+    @torch.no_grad()
+    def score() -> None:
+        for ids in torch.tensor(prompts, device=model.device).split(4):
+            logits = model(ids, use_cache=False).logits[:, :-1]
+            logits.log_softmax(-1, dtype=torch.float32).gather(-1, ids[:, 1:, None]).tolist()
+
+    if workload.kind == "scoring":
+        return seconds(score, 3)
     if workload.kind == "offline":
         # cuDNN attention builds a plan for each new length, which only slows a call that sees each length once.
         with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):

@@ -4,8 +4,16 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
+
+
+class Timing(NamedTuple):
+    label: str
+    ours: float
+    peers: dict[str, float]
+    floor: float | None
 
 
 def synchronize() -> None:

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-import modelzoo
-from benchmarks.contenders import transformers_model
+from benchmarks.contenders import our_model, transformers_model
 from benchmarks.timing import seconds
 
 SEQUENCES, TOKENS = 4, 2048
@@ -20,11 +19,11 @@ class Step(NamedTuple):
     peak_bytes: int
 
 
-def training_steps(fields: dict[str, Any], device: torch.device, with_peers: bool) -> Iterator[Step]:
+def training_steps(shape: str, device: torch.device, with_peers: bool) -> Iterator[Step]:
     """Run it last: Liger patches transformers for the rest of the process."""
 
     def peer(liger: bool) -> Any:
-        model = transformers_model(fields, device, torch.bfloat16)
+        model = transformers_model(shape, device, torch.bfloat16)
         model.config.use_cache = False
         if liger:
             from liger_kernel.transformers import _apply_liger_kernel_to_instance
@@ -32,7 +31,7 @@ def training_steps(fields: dict[str, Any], device: torch.device, with_peers: boo
             _apply_liger_kernel_to_instance(model=model)
         return model
 
-    yield _step("modelzoo", lambda: modelzoo.from_config(fields, device=device, dtype=torch.bfloat16))
+    yield _step("modelzoo", lambda: our_model(shape, device))
     if with_peers:
         yield _step("transformers", lambda: peer(liger=False))
     if with_peers and find_spec("liger_kernel"):

@@ -9,9 +9,9 @@ from modelzoo.layers import Experts
 from modelzoo.models import CausalLM
 from modelzoo.runtime.options import Options
 
-Kind = Literal["decode", "prefill", "offline"]
-#: Decoding under other conditions than the headline's. These run without peers.
-VARIANTS = ("sampled", "batches", "long", "subclass")
+Kind = Literal["decode", "prefill", "offline", "scoring"]
+#: Other conditions than the headline's.
+VARIANTS = ("sampled", "batches", "long", "subclass", "queue")
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,12 @@ class Workload:
         # The first token comes from the prefill, which is not counted.
         decode = cls("decode", [32], 65) if on_cpu else cls("decode", [128], 129)
         lengths, long, rng = decode.prompt_lengths, 2048 if on_cpu else 8192, random.Random(0)
-        if name == "offline":
-            count, shortest, longest, new_tokens = (16, 16, 128, 32) if on_cpu else (256, 100, 1024, 256)
-            return [cls("offline", [rng.randint(shortest, longest) for _ in range(count)], new_tokens)]
+        count, shortest, longest, new_tokens = (16, 16, 128, 32) if on_cpu else (256, 100, 1024, 256)
+        offline = cls("offline", [rng.randint(shortest, longest) for _ in range(count)], new_tokens)
         return {
+            "offline": [offline],
+            "queue": [replace(offline, variant="ten times the requests", prompt_lengths=offline.prompt_lengths * 10)],
+            "scoring": [cls("scoring", [512] if on_cpu else [2048] * 16, 1)],
             "decode": [decode],
             "prefill": [cls("prefill", [512] if on_cpu else [2048] * 4, 1)],
             "sampled": [replace(decode, variant="top-p", sampling=Options(temperature=0.8, top_p=0.9))],
@@ -46,8 +48,13 @@ class Workload:
         return f"{self.kind}, {self.variant}" if self.variant else self.kind
 
     @property
+    def has_peers(self) -> bool:
+        is_greedy = not self.sampling["temperature"]
+        return not self.variant or (self.kind == "decode" and is_greedy and not self.native_norms)
+
+    @property
     def counted_tokens(self) -> int:
-        if self.kind == "prefill":
+        if self.kind in ("prefill", "scoring"):
             return sum(self.prompt_lengths)
         return len(self.prompt_lengths) * (self.new_tokens - (self.kind == "decode"))
 
@@ -65,15 +72,17 @@ class Workload:
         dense = sum(parameter.numel() for parameter in model.model.layers.parameters()) - experts
         head, per_key = model.lm_head.weight.numel(), config.num_hidden_layers * config.head_dim
 
-        def least_seconds(tokens: int, pairs: float, cached: int) -> float:
+        def least_seconds(tokens: int, pairs: float, cached: int, outputs: int = len(lengths)) -> float:
             """For a step of so many tokens, pairs of a query and a key, and cached tokens read. Windows are ignored."""
+            needed = 1 - (1 - outputs / tokens) / config.num_hidden_layers  # The last block serves only the outputs.
             weights = dense + head + experts * (1 - (1 - chosen_share) ** tokens)
-            products = (dense + experts * chosen_share) * tokens + head * len(lengths)
+            products = (dense + experts * chosen_share) * tokens * needed + head * outputs
             return ceilings.least_seconds(
                 itemsize * (weights + 2 * per_key * config.num_key_value_heads * cached),
-                2 * products + 4 * per_key * config.num_attention_heads * pairs,
+                2 * products + 4 * per_key * config.num_attention_heads * pairs * needed,
             )
 
-        prefill = least_seconds(sum(lengths), sum(length**2 / 2 for length in lengths), 0)
+        outputs = sum(lengths) if self.kind == "scoring" else len(lengths)
+        prefill = least_seconds(sum(lengths), sum(length**2 / 2 for length in lengths), 0, outputs)
         contexts = (sum(lengths) + step * len(lengths) for step in range(1, self.new_tokens))
         return prefill * (self.kind != "decode") + sum(least_seconds(len(lengths), keys, keys) for keys in contexts)
