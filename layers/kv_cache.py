@@ -120,9 +120,11 @@ class CacheWrite(KernelOp):
         write_cache(k, v, cache.keys, cache.values, batch.slots[cache.group])
 
     def decline_cpu(self, k: Tensor, v: Tensor, cache: LayerCache, batch: RaggedBatch) -> str | None:
-        keys, (_, heads, head_dim) = cache.keys, cache.keys.shape
-        fits = k.shape == v.shape == (batch.token_ids.numel(), heads, head_dim)
-        return cpu.why_unusable(k, v, keys) if fits else "the keys and values are not a row for each token"
+        _, heads, head_dim = cache.keys.shape
+        fits = k.shape == v.shape == (batch.token_ids.numel(), heads, head_dim) and cache.keys.is_cpu
+        return (
+            cpu.why_unusable(k, v) if fits and cache.keys.dtype in cpu.DTYPES else "the inputs do not match the cache"
+        )
 
     def forward_cpu(self, k: Tensor, v: Tensor, cache: LayerCache, batch: RaggedBatch) -> None:
         cpu.kernels.copy_heads((None, k, v), (None, cache.keys, cache.values), batch.slots[cache.group])

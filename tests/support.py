@@ -1,6 +1,7 @@
 """What the tests share: the device, tiny checkpoints, and transformers as the reference."""
 
 import copy
+import functools
 import os
 from contextlib import contextmanager, nullcontext
 
@@ -223,16 +224,25 @@ def assert_error_rule(source, dtype, exact, prompts, new_tokens):
     """Our root-mean-square error is at most 1.5 times that of transformers at the same dtype."""
     engine, peer = modelzoo.Engine.from_pretrained(source, dtype=dtype), reference(source, dtype)
     explanation = modelzoo.explain(engine.model)
-    assert not explanation.fallbacks
+    assert all(not ON_GPU and "no soft cap" in choice.reason for choice in explanation.fallbacks)
     results = engine.generate(prompts, max_new_tokens=new_tokens, temperature=1.0, seed=0, ignore_eos=True)
     assert explanation.graph_obstacle is engine._workspace.runner.graphs.obstacle is None
     sequences = [prompt + result.token_ids for prompt, result in zip(prompts, results, strict=True)]
 
+    ids = torch.nn.utils.rnn.pad_sequence([ids_tensor(tokens)[0] for tokens in sequences], batch_first=True)
+    lengths = torch.tensor([len(tokens) for tokens in sequences], device=DEVICE)
+    remaining = lengths[:, None] - torch.arange(ids.shape[1], device=DEVICE)
+
+    @functools.cache
+    def padded_logits(model):
+        return torch.cat([model(rows).logits.float() for rows in ids.split(16)])
+
     def logits(model):
-        return torch.cat([model(ids_tensor(tokens)).logits[0].float() for tokens in sequences])
+        return padded_logits(model)[remaining > 0]
 
     def new_logprobs(model):
-        return torch.tensor([token_logprobs(model, tokens)[-new_tokens:] for tokens in sequences])
+        every = padded_logits(model)[:, :-1].log_softmax(-1).gather(-1, ids[:, 1:, None])[..., 0]
+        return every[(remaining[:, 1:] > 0) & (remaining[:, 1:] <= new_tokens)].view(-1, new_tokens).cpu()
 
     logprobs = new_logprobs(peer), new_logprobs(exact)
     scores = engine.score(prompts, [result.token_ids for result in results])

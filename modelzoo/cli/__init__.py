@@ -1,6 +1,7 @@
 """The `modelzoo` command. This module imports nothing heavy, so that `--help` and usage errors are quick."""
 
 import argparse
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -25,6 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments, rest = parser.parse_known_args(argv)
     if unknown := [item for item in rest if item.startswith("-")]:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    gc.set_threshold(100_000)  # Collecting as often as usual takes a seventh of the time to the first token.
     try:
         from modelzoo.cli import commands
 

@@ -2,6 +2,7 @@
 
 import math
 import random
+from array import array
 from dataclasses import dataclass, field
 
 import torch
@@ -34,7 +35,7 @@ def seed_for(seed: int | None, prompt: Tokens, sample: int) -> int:
     if seed is None:
         return int(torch.randint(1 << _SEED_BITS, (), device="cpu"))
     # With the prompt mixed in, prompts that share a seed do not all draw their unlikely tokens at the same step.
-    return random.Random(f"{seed} {sample} ".encode() + prompt.tobytes()).getrandbits(_SEED_BITS)
+    return random.Random(f"{seed} {sample} ".encode() + array("q", prompt).tobytes()).getrandbits(_SEED_BITS)
 
 
 class GenerationLoop:

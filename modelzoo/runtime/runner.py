@@ -137,7 +137,9 @@ class Runner:
 
     def _graphed(self, chunks: Sequence[Chunk], size: int, rules: Rules, last: Step | None) -> Tensor:
         replay = self.graphs.find(size, rules, self.pool.version)
-        if replay and last and last.advances and [chunk.request for chunk in chunks] == last.requests:
+        # Where the batch's fields lie depends on its size.
+        is_laid_out = last and last.advances and len(self.batch.token_ids) == size
+        if replay and last and is_laid_out and [chunk.request for chunk in chunks] == last.requests:
             self._add_new_blocks(chunks)
         else:
             self._feed(chunks, size, last)

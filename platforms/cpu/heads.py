@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from modelzoo.platforms.cpu.launch import Data, Floats, Ints, Kernel, empty, helper
-from modelzoo.platforms.cpu.norm import multiply, read_factors, standardize
+from modelzoo.platforms.cpu.norm import read_affine, rescale, unit_scale
 from modelzoo.platforms.cpu.rows import allocate, narrow, padded, release, widen
 from modelzoo.platforms.cpu.simd import LANES, address_of, load, past, store
 from modelzoo.platforms.fused import Norm, Rotary
@@ -33,29 +33,25 @@ def _heads_kernel(
     v_stride: int, v_head_stride: int, q_heads: int, kv_heads: int, head_dim: int, pairs: int, interleaved: bool,
     q_eps: float, q_offset: float, k_eps: float, k_offset: float,
 ) -> None:  # fmt: skip
-    row = allocate(5 * padded(head_dim))
-    cosines, sines, q_factors = (
-        past(row, padded(head_dim)),
-        past(row, 2 * padded(head_dim)),
-        past(row, 3 * padded(head_dim)),
-    )
-    k_factors = past(q_factors, padded(head_dim))
-    read_factors(q_norm, q_offset, head_dim, q_factors)
-    read_factors(k_norm, k_offset, head_dim, k_factors)
+    stride = padded(head_dim)
+    row = allocate(7 * stride)
+    cosines, sines = past(row, stride), past(row, 2 * stride)
+    q_affine, k_affine = past(row, 3 * stride), past(row, 5 * stride)
+    read_affine(q_norm, q_offset, 0, head_dim, q_affine)
+    read_affine(k_norm, k_offset, 0, head_dim, k_affine)
     for token in range(first, stop):
         slot = slots[token] if address_of(slots) else token
         widen(cos, token * pairs, pairs, cosines, False)
         widen(sin, token * pairs, pairs, sines, False)
-        for x, out, start, head_stride, heads, place, norm, factors, eps, turned in (
-            (q, q_out, token * q_stride, q_head_stride, q_heads, token, q_norm, q_factors, q_eps, pairs),
-            (k, k_out, token * k_stride, k_head_stride, kv_heads, slot, k_norm, k_factors, k_eps, pairs),
-            (v, v_out, token * v_stride, v_head_stride, kv_heads, slot, 0 * k_norm, k_factors, k_eps, 0 * pairs),
+        for x, out, start, head_stride, heads, place, norm, affine, eps, turned in (
+            (q, q_out, token * q_stride, q_head_stride, q_heads, token, q_norm, q_affine, q_eps, pairs),
+            (k, k_out, token * k_stride, k_head_stride, kv_heads, slot, k_norm, k_affine, k_eps, pairs),
+            (v, v_out, token * v_stride, v_head_stride, kv_heads, slot, 0 * k_norm, k_affine, k_eps, 0 * pairs),
         ):
             for head in range(heads if x and place >= 0 else 0):
                 widen(x, start + head * head_stride, head_dim, row, False)
                 if norm:
-                    standardize(row, head_dim, head_dim, eps, False)
-                    multiply(row, factors, head_dim)
+                    rescale(row, head_dim, unit_scale(row, head_dim, head_dim, eps, False), affine, row, row)
                 _rotate(row, cosines, sines, turned, interleaved)
                 narrow(row, head_dim, out, (place * heads + head) * head_dim)
     release(row)
@@ -74,8 +70,12 @@ def copy_heads(
     inputs: list[Tensor | None] = []
     strides: list[int] = []
     for x in qkv:
-        inputs.append(x := x if x is None or x.stride(-1) == 1 else x.contiguous())
-        strides += (0, 0) if x is None else x.stride()[:2]
+        steps = (0, 0, 1) if x is None else x.stride()
+        if steps[2] != 1:
+            x = x.contiguous()
+            steps = x.stride()
+        inputs.append(x)
+        strides += steps[:2]
     (tokens, kv_heads, head_dim), q_heads = k.shape, 0 if q is None else q.shape[1]
     cos, sin, interleaved = rotary or (None, None, False)
     q_weight, q_eps, q_offset = (q_norm or _NO_NORM)[:3]

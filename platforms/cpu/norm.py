@@ -5,43 +5,48 @@ import torch
 from torch import Tensor
 
 from modelzoo.platforms.cpu.launch import Data, Floats, Kernel, dense, empty, routine
-from modelzoo.platforms.cpu.rows import allocate, fill, narrow, padded, release, total, widen
-from modelzoo.platforms.cpu.simd import LANES, full, load, multiply_add, past, store
+from modelzoo.platforms.cpu.rows import allocate, fill, narrow, padded, place_of, release, total, widen
+from modelzoo.platforms.cpu.simd import LANES, full, load, multiply_add, past, prefetch, store
 from modelzoo.platforms.fused import Norm
 
 
 @routine
-def standardize(row: Floats, width: int, measured: int, eps: float, center: bool) -> None:
-    """Scale `row`, in place, by the root mean square of its first `measured` features."""
+def unit_scale(row: Floats, width: int, measured: int, eps: float, center: bool) -> float:
+    """One over the root mean square of the first `measured` features. With `center`, the row first loses its mean."""
+    whole, sums, others, mean = measured & -2 * LANES, full(0.0), full(0.0), np.float32(0)
     if center:
-        sums = full(0.0)
-        for at in range(0, width, LANES):
+        for at in range(0, whole, 2 * LANES):
+            sums, others = sums + load(row, at), others + load(row, at + LANES)
+        for at in range(whole, width, LANES):
             sums += load(row, at)
-        mean = total(sums) / width
+        mean, sums, others = np.float32(total(sums + others) / width), full(0.0), full(0.0)
         for at in range(0, width, LANES):
             store(row, at, load(row, at) - mean)
-    whole, squares, others = measured & -2 * LANES, full(0.0), full(0.0)
     for at in range(0, whole, 2 * LANES):
         first, second = load(row, at), load(row, at + LANES)
-        squares, others = multiply_add(first, first, squares), multiply_add(second, second, others)
+        sums, others = multiply_add(first, first, sums), multiply_add(second, second, others)
     for at in range(whole, measured, LANES):
         last = load(row, at, measured - at)
-        squares = multiply_add(last, last, squares)
-    scale = 1 / np.sqrt(total(squares + others) / measured + eps)
-    for at in range(0, width, LANES):
-        store(row, at, load(row, at) * scale)
+        sums = multiply_add(last, last, sums)
+    return 1 / np.sqrt(total(sums + others) / measured + eps)
 
 
 @routine
-def read_factors(weight: Data, offset: float, width: int, factors: Floats) -> None:
-    fill(factors, width, offset if weight else 1.0)
-    widen(weight, 0, width, factors, True)
+def read_affine(weight: Data, offset: float, bias: Data, width: int, affine: Floats) -> None:
+    """Two padded rows: each feature's factor, and its bias."""
+    fill(affine, width, offset if weight else 1.0)
+    widen(weight, 0, width, affine, True)
+    fill(past(affine, padded(width)), width, 0.0)
+    widen(bias, 0, width, past(affine, padded(width)), False)
 
 
 @routine
-def multiply(row: Floats, factors: Floats, width: int) -> None:
+def rescale(row: Floats, width: int, scale: float, affine: Floats, next_in: Floats, next_out: Floats) -> None:
+    """In place. Meanwhile, the memory that is to be read and written next comes into the cache."""
     for at in range(0, width, LANES):
-        store(row, at, load(row, at) * load(factors, at))
+        prefetch(next_in, (0,), at)
+        prefetch(next_out, (0,), at)
+        store(row, at, multiply_add(load(row, at) * scale, load(affine, at), load(affine, padded(width) + at)))
 
 
 @Kernel
@@ -49,20 +54,23 @@ def _norm_kernel(
     first: int, stop: int, x: Data, residual: Data, addition: Data, weight: Data, bias: Data, skip: Data, out: Data,
     sum_out: Data, width: int, measured: int, center: bool, round_first: bool, eps: float, weight_offset: float,
 ) -> None:  # fmt: skip
-    row = allocate(2 * padded(width))
-    factors = past(row, padded(width))
-    read_factors(weight, weight_offset, width, factors)
+    row = allocate(3 * padded(width))
+    affine = past(row, padded(width))
+    read_affine(weight, weight_offset, bias, width, affine)
     for start in range(first * width, stop * width, width):
         widen(x, start, width, row, False)
         widen(residual, start, width, row, True)
         widen(addition, start, width, row, True)
         narrow(row, width, sum_out, start)
-        standardize(row, width, measured, eps, center)
+        scale = unit_scale(row, width, measured, eps, center)
         if round_first:
+            for at in range(0, width, LANES):
+                store(row, at, load(row, at) * scale)
             narrow(row, width, out, start)
             widen(out, start, width, row, False)
-        multiply(row, factors, width)
-        widen(bias, 0, width, row, True)
+        rescale(
+            row, width, 1.0 if round_first else scale, affine, place_of(x, start + width), place_of(out, start + width)
+        )
         widen(skip, start, width, row, True)
         narrow(row, width, out, start)
     release(row)

@@ -6,7 +6,7 @@ from torch import Tensor
 from modelzoo.platforms.cpu.dots import LINE_TILE, ROW_TILE, deal, dots, four_up_to
 from modelzoo.platforms.cpu.functions import ACTIVATION_CODES, finish
 from modelzoo.platforms.cpu.launch import Data, Floats, Kernel, Longs, Typed, dense, empty, routine
-from modelzoo.platforms.cpu.norm import add_normed, multiply, read_factors, standardize
+from modelzoo.platforms.cpu.norm import add_normed, read_affine, rescale, unit_scale
 from modelzoo.platforms.cpu.rows import allocate, fill, narrow, padded, release, widen, write
 from modelzoo.platforms.cpu.simd import address_of, as_int64, as_kind_of, lane, past
 from modelzoo.platforms.cpu.tall_product import max_rows, tall_product
@@ -51,22 +51,17 @@ def _product_kernel(
 ) -> None:  # fmt: skip
     """A pair is a row of `x` with one expert's matrix. Several may share a row of `x`, or add up in a row of `out`."""
     stride, sums_stride = padded(inputs), 2 * _BLOCK_OUTPUTS
-    dealt = allocate((x_rows + 2) * stride + out_rows * sums_stride + 6 * pairs + 1)
-    row, factors, sums = (
-        past(dealt, x_rows * stride),
-        past(dealt, (x_rows + 1) * stride),
-        past(dealt, (x_rows + 2) * stride),
-    )
+    dealt = allocate((x_rows + 3) * stride + out_rows * sums_stride + 6 * pairs + 1)
+    row = past(dealt, x_rows * stride)
+    affine, sums = past(row, stride), past(row, 3 * stride)
     members, one = as_int64(past(sums, out_rows * sums_stride)), past(sums, out_rows * sums_stride + 6 * pairs)
     one[0], is_routed, has_shares = 1, address_of(chosen) != 0, address_of(shares) != 0
     if norm_weight:
-        read_factors(norm_weight, norm_offset, inputs, factors)
+        read_affine(norm_weight, norm_offset, norm_bias, inputs, affine)
     for index in range(x_rows):
         widen(x, index * inputs, inputs, row, False)
         if norm_weight:
-            standardize(row, inputs, inputs, eps, center)
-            multiply(row, factors, inputs)
-            widen(norm_bias, 0, inputs, row, True)
+            rescale(row, inputs, unit_scale(row, inputs, inputs, eps, center), affine, row, row)
         rounded = as_kind_of(row, weight)
         write(row, inputs, rounded, 0)
         deal(rounded, 0, inputs, past(dealt, index * stride))

@@ -101,6 +101,12 @@ def narrow(row: Floats, count: int, data: Data, index: int) -> None:
 
 
 @helper
+def place_of(data: Data, index: int) -> Floats:
+    """Where an element lies, for reading ahead."""
+    return as_float32((data & _ADDRESS_MASK) + index * (4 if data >> CODE_SHIFT == FLOAT32_CODE else 2))
+
+
+@helper
 def fill(row: Floats, count: int, value: float) -> None:
     for at in range(0, count, LANES):
         store(row, at, full(value))

@@ -14,6 +14,7 @@ from modelzoo.platforms import strict
 from tests.families import MOE_FAMILIES, fields_of, save_family
 from tests.support import (
     DEVICE,
+    ON_GPU,
     assert_error_rule,
     assert_follows,
     ids_tensor,
@@ -56,12 +57,12 @@ def test_through_the_triton_kernels_with_no_fallback(checkpoint, kernels):
     assert_follows(reference(checkpoint), prompts, Engine(model).generate(prompts, max_new_tokens=3))
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_error_at_16_bits(checkpoint, dtype):
-    # A rounding that flips a router's choice dwarfs all others, so the measure needs many tokens to be steady.
-    with strict(), torch.no_grad():
-        assert_error_rule(checkpoint, dtype, reference(checkpoint), random_prompts(*range(1, 49)), 200)
+def test_error_at_16_bits(checkpoint, family, dtype):
+    # A rounding that flips a router's choice dwarfs all others: of 10,000 tokens, one may hold half the squared error.
+    lengths = [*range(1, 49)] * 8 if family in MOE_FAMILIES else range(1, 49, 1 if ON_GPU else 4)
+    with strict(ON_GPU), torch.no_grad():
+        assert_error_rule(checkpoint, dtype, reference(checkpoint), random_prompts(*lengths), 200)
 
 
 @pytest.mark.parametrize(

@@ -129,8 +129,12 @@ def test_the_host_refills_the_batch_only_when_its_requests_change(recorded, monk
 
 def test_a_shrinking_batch_keeps_its_graph_until_its_size_has_settled(tiny, recorded, monkeypatch):
     monkeypatch.setattr(runner, "_STEPS_BEFORE_SHRINKING", 2)
-    check(Engine(small(tiny)), random_prompts(1, 2, 1), [3, 4, 9])
+    engine, fills, finalize = Engine(small(tiny)), [], RaggedBatch.finalize
+    check(engine, random_prompts(1, 2, 1), [3, 4, 9])
     assert recorded == [4, 2]  # None for two rows. The graph for four also served one step of two rows and two of one.
+    monkeypatch.setattr(RaggedBatch, "finalize", lambda batch, size: fills.append(size) or finalize(batch, size))
+    check(engine, random_prompts(1, 2, 1), [3, 4, 9])
+    assert fills == [None, 4, 4, 4, 1]  # The last, though its one request goes on as before.
 
 
 def test_the_advance_kernel_is_its_reference(tiny, triton_platform):
