@@ -64,8 +64,7 @@ class InterpreterPlatform(CpuPlatform):
     name = "interpreter"
     methods = ("forward_cuda",)
     graph_recorder = None
-    records_user_code = queues_replays = True
-    fused_kernels, graph_rows = CudaPlatform.fused_kernels, CudaPlatform.graph_rows
+    fused_kernels = CudaPlatform.fused_kernels
 
 
 @contextmanager

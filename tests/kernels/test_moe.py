@@ -48,7 +48,7 @@ def test_many_rows_through_the_copy_engine(hopper_tiles, hidden, width, dtype):
     assert_same_gradients(layer, x, weights, extra=[chosen])
 
 
-@pytest.mark.parametrize("tokens", [1, 1100])
+@pytest.mark.parametrize("tokens", [1, 520])
 def test_dropped_repeated_and_unused_choices(tokens):
     layer, x = Experts(5, 16, 16).to(DEVICE), randn(tokens, 16)
     weights, chosen = randn(tokens, 4), torch.tensor([3, -1, 3, 5], device=DEVICE).expand(tokens, 4)

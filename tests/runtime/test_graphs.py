@@ -10,6 +10,7 @@ import modelzoo
 from modelzoo import Engine
 from modelzoo.layers import Attention, RaggedBatch, RMSNorm
 from modelzoo.platforms import current_platform, use_platform
+from modelzoo.platforms.builtin import CpuPlatform, CudaPlatform
 from modelzoo.runtime import runner
 from modelzoo.runtime.advance import Advance
 from tests.families import fields_of
@@ -45,12 +46,20 @@ class StandInRecorder:
         return lambda: first.pop() if first else step()
 
 
-@pytest.fixture
-def recorded(triton_platform, monkeypatch):
-    """One entry for each graph that has been recorded: how often it has been replayed."""
-    counts = []
+class PlatformLikeAGpu(CpuPlatform):
+    """A GPU's rules for graphs over the CPU's kernels, which are far quicker than Triton's interpreter."""
 
-    class Counting(current_platform().graph_recorder or StandInRecorder):
+    graph_recorder = StandInRecorder
+    records_user_code = queues_replays = True
+    graph_rows = CudaPlatform.graph_rows
+
+
+@pytest.fixture
+def recorded(monkeypatch):
+    """One entry for each graph that has been recorded: how often it has been replayed."""
+    counts, platform = [], current_platform() if ON_GPU else PlatformLikeAGpu()
+
+    class Counting(platform.graph_recorder):
         def record(self, step, **options):
             replay, index = super().record(step, **options), len(counts)
             counts.append(0)
@@ -61,8 +70,9 @@ def recorded(triton_platform, monkeypatch):
 
             return counted
 
-    monkeypatch.setattr(current_platform(), "graph_recorder", Counting)
-    return counts
+    monkeypatch.setattr(platform, "graph_recorder", Counting)
+    with use_platform(platform):
+        yield counts
 
 
 def small(tiny, **parts):
@@ -137,7 +147,10 @@ def test_a_shrinking_batch_keeps_its_graph_until_its_size_has_settled(tiny, reco
     assert fills == [None, 4, 4, 4, 1]  # The last, though its one request goes on as before.
 
 
-def test_the_advance_kernel_is_its_reference(tiny, triton_platform):
+@pytest.mark.parametrize("uses_triton", [True, False])
+def test_the_advance_kernel_is_its_reference(tiny, request, uses_triton):
+    if uses_triton:
+        request.getfixturevalue("triton_platform")
     model, results = small(tiny), []
     for call in (Advance(), partial(native, Advance())):
         torch.manual_seed(0)
