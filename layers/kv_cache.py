@@ -130,11 +130,11 @@ class CacheWrite(KernelOp):
         cpu.kernels.copy_heads((None, k, v), (None, cache.keys, cache.values), batch.slots[cache.group])
 
 
-_WRITING_METHODS = (CacheWrite.forward, CacheWrite.forward_cuda)
+_WRITING_METHODS = (CacheWrite.forward, CacheWrite.forward_cuda, CacheWrite.forward_native)
 
 
 def stores_as_given(writer: nn.Module) -> bool:
     """Whether the cache is sure to hold exactly the keys and values that `writer` was given."""
     if type(writer) is not CacheWrite or is_intercepted(writer) or "forward_cuda" in writer.__dict__:
         return False
-    return CacheWrite.forward is _WRITING_METHODS[0] and CacheWrite.forward_cuda is _WRITING_METHODS[1]
+    return (CacheWrite.forward, CacheWrite.forward_cuda, CacheWrite.forward_native) == _WRITING_METHODS

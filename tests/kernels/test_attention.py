@@ -3,7 +3,8 @@ import random
 import pytest
 import torch
 
-from modelzoo.layers import Attention, PaddedBatch, PagedKVCache, RaggedBatch
+from modelzoo.layers import Attention, CacheWrite, PaddedBatch, PagedKVCache, RaggedBatch
+from modelzoo.platforms import strict
 from tests.support import DEVICE, ON_GPU, assert_close, native, packed_qkv, paged_batch, randn
 
 pytestmark = pytest.mark.also_on_cpu
@@ -72,6 +73,15 @@ def test_attention_sees_what_a_changed_cache_write_stored():
     layer = Attention(2, 1, 32)
     layer.cache_write.register_forward_pre_hook(lambda _, args: (args[0].round(), args[1].round(), *args[2:]))
     check_paged(layer, FRESH, torch.float32)
+
+
+def test_attention_sees_what_a_cache_write_patched_onto_the_class_stored(monkeypatch):
+    write = CacheWrite.forward_native
+    monkeypatch.setattr(
+        CacheWrite, "forward_native", lambda self, k, v, *rest: write(self, k.round(), v.round(), *rest)
+    )
+    with strict(False):
+        check_paged(Attention(2, 1, 32), FRESH, torch.float32)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
