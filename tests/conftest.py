@@ -10,7 +10,7 @@ if not torch.cuda.is_available():
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
-pytest.register_assert_rewrite("tests.support")
+pytest.register_assert_rewrite("tests.support", "tests.runtime.fusing")
 
 from modelzoo.platforms import strict, use_platform
 from tests.support import DEVICE, ON_GPU, InterpreterPlatform, save_tiny_llama

@@ -3,6 +3,7 @@
 import torch
 import transformers
 
+import modelzoo
 from tests.support import TINY, noisy
 
 _WINDOW = {"use_sliding_window": True, "sliding_window": 4}
@@ -36,3 +37,7 @@ def save_family(folder, family, save_options=None, **changes):
     config = transformers.AutoConfig.for_model(**fields_of(family, **changes))
     noisy(transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(folder, **(save_options or {}))
     return folder
+
+
+def tiny_model(family="llama", dtype=torch.float32, parts=None, device=None, **changes):
+    return noisy(modelzoo.from_config(fields_of(family, **changes), device=device, dtype=dtype, parts=parts)).eval()

@@ -30,8 +30,8 @@ from modelzoo.platforms.cpu.simd import (
 from modelzoo.platforms.fused import Pages
 
 _KEY_TILE = 32
-#: A head's working memory holds these, and then its weighted sum of values and its query.
-_SCORES, _MASS, _DECAY, _PEAK, _SUM = 0, _KEY_TILE, _KEY_TILE + LANES, _KEY_TILE + 2 * LANES, _KEY_TILE + 3 * LANES
+#: A head's working memory holds a tile of scores, then these, and last its query. The sum is of weighted values.
+_MASS, _DECAY, _PEAK, _SUM = _KEY_TILE, _KEY_TILE + LANES, _KEY_TILE + 2 * LANES, _KEY_TILE + 3 * LANES
 #: With this many pieces for each thread, sequences of unlike lengths still share out evenly.
 _PIECES_PER_THREAD = 4
 

@@ -1,5 +1,6 @@
 """Decode steps replayed on the CPU give the bits that running their Python gives."""
 
+import functools
 import gc
 
 import pytest
@@ -10,8 +11,9 @@ from modelzoo import Engine
 from modelzoo.layers import RMSNorm
 from modelzoo.platforms import cpu_graphs, platform_for
 from modelzoo.platforms.cpu import replay
-from tests.families import FAMILIES, fields_of
-from tests.support import ROPE_SCHEMES, noisy, random_prompts, threads
+from tests import families
+from tests.families import FAMILIES
+from tests.support import ROPE_SCHEMES, random_prompts, threads
 
 SAMPLED = {"temperature": 0.9, "top_p": 0.9, "seed": 0, "repetition_penalty": 1.2}
 
@@ -23,8 +25,7 @@ def replays(monkeypatch):
     return calls
 
 
-def tiny_model(family="llama", parts=None, dtype=None, **changes):
-    return noisy(modelzoo.from_config(fields_of(family, **changes), device="cpu", parts=parts, dtype=dtype))
+tiny_model = functools.partial(families.tiny_model, device="cpu")
 
 
 def assert_same_without_graphs(model, prompts, **options):

@@ -11,8 +11,8 @@ from modelzoo import Engine
 from modelzoo.layers import Attention, RMSNorm
 from modelzoo.runtime.block_pool import BlockGroup
 from modelzoo.runtime.scheduler import Scheduler
-from tests.families import fields_of
-from tests.support import ROPE_SCHEMES, assert_follows, ids_tensor, noisy, random_prompts, token_logprobs
+from tests.families import tiny_model
+from tests.support import ROPE_SCHEMES, assert_follows, ids_tensor, random_prompts, token_logprobs
 
 SETTINGS = {"shift": 0.0}
 
@@ -36,10 +36,6 @@ def computed(steps):
     total = sum(map(sum, steps))
     steps.clear()
     return total
-
-
-def tiny_model(family="llama", **changes):
-    return noisy(modelzoo.from_config(fields_of(family, **changes))).eval()
 
 
 def assert_no_leak(engine):
