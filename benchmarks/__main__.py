@@ -3,18 +3,15 @@
 import argparse
 import gc
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext
 from importlib.metadata import version
-from multiprocessing import get_context
 from pathlib import Path
 from typing import get_args
 
 import torch
 
 from benchmarks import cpu_layers, kernels, llama_cpp_peer, tables, training
-from benchmarks.contenders import COMPILED, IN_FP32, engine_seconds, our_model, peer_seconds, scoring_bytes
+from benchmarks.contenders import COMPILED, IN_FP32, scoring_bytes
+from benchmarks.race import time_model
 from benchmarks.shapes import SHAPES
 from benchmarks.startup import command_lines, startups
 from benchmarks.timing import Ceilings, Timing
@@ -41,7 +38,8 @@ def main() -> None:
         panels: dict[str, dict[str, Timing]] = defaultdict(dict)
         tables.model_header(peers)
         for shape in arguments.shapes:
-            for workload, timing in zip(workloads, _time_model(shape, workloads, peers, device, ceilings), strict=True):
+            timings = time_model(shape, workloads, peers, device, ceilings, arguments.rounds)
+            for workload, timing in zip(workloads, timings, strict=True):
                 tables.model_row(timing, peers)
                 panels[workload.label][shape] = timing
             torch.compiler.reset()
@@ -89,31 +87,9 @@ def _parse_arguments(device: torch.device) -> argparse.Namespace:
     add("--kernels", nargs="+", choices=kernels.GROUPS, default=kernels.GROUPS, help="parts of the kernel table")
     add("--no-peers", dest="with_peers", action="store_false", help="time modelzoo alone")
     add("--no-compile", dest="with_compiled", action="store_false", help="leave out compiled transformers")
+    add("--rounds", type=int, default=1, help="on the CPU: how often contenders take turns, for a median of each")
     add("--chart", type=Path, help="also draw the model table in this image file")
     return parser.parse_args()
-
-
-def _time_model(
-    shape: str, workloads: Sequence[Workload], peers: Sequence[str], device: torch.device, ceilings: Ceilings
-) -> Iterator[Timing]:
-    """In seconds per token. One model is in memory at a time, so that each has the whole device."""
-    model = our_model(shape, device)
-    ours = [(engine_seconds(model, workload), workload.floor_seconds(model, ceilings)) for workload in workloads]
-    times: list[dict[str, float]] = [{} for _ in workloads]
-    for workload, found in zip(workloads, times, strict=True):
-        if llama_cpp_peer.NAME in peers and llama_cpp_peer.takes(model, workload):
-            found[llama_cpp_peer.NAME] = llama_cpp_peer.seconds(model, workload) / workload.counted_tokens
-    del model
-    for name in (name for name in peers if name != llama_cpp_peer.NAME):
-        # In a process of its own: our CPU kernels change how the allocator behaves, which would speed the peer up.
-        with ProcessPoolExecutor(1, get_context("spawn")) if device.type == "cpu" else nullcontext() as pool:
-            arguments = (name, shape, workloads, device)
-            found_times = pool.submit(peer_seconds, *arguments).result() if pool else peer_seconds(*arguments)
-        for workload, found, seconds in zip(workloads, times, found_times, strict=True):
-            found.update({name: seconds / workload.counted_tokens} if seconds else {})
-    for workload, (ours_seconds, floor), found in zip(workloads, ours, times, strict=True):
-        tokens = workload.counted_tokens
-        yield Timing(f"{shape}, {workload.label}", ours_seconds / tokens, found, floor / tokens)
 
 
 if __name__ == "__main__":

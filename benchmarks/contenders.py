@@ -3,7 +3,7 @@
 import copy
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
@@ -90,8 +90,8 @@ def transformers_model(shape: str, device: torch.device, dtype: torch.dtype) -> 
     return model.to(device).eval()
 
 
-def peer_seconds(name: str, shape: str, workloads: Sequence[Workload], device: torch.device) -> list[float | None]:
-    """None where this kind of transformers has no part in a workload, or does not fit in memory."""
+def peer_timer(name: str, shape: str, device: torch.device) -> Callable[[Workload], float | None]:
+    """It gives None where this kind of transformers has no part in a workload, or does not fit in memory."""
     model = transformers_model(shape, device, torch.float32 if name == IN_FP32 else torch.bfloat16)
 
     def measure(workload: Workload) -> float | None:
@@ -100,7 +100,7 @@ def peer_seconds(name: str, shape: str, workloads: Sequence[Workload], device: t
                 return transformers_seconds(model, workload, compiled=name == COMPILED)
         return None
 
-    return list(map(measure, workloads))
+    return measure
 
 
 def transformers_seconds(model: Any, workload: Workload, *, compiled: bool = False) -> float:
