@@ -1,5 +1,6 @@
 import os
 from dataclasses import replace
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -7,6 +8,10 @@ import torch
 # Triton reads this when a kernel is defined, so it comes before any import of ours.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    if find_spec("triton"):
+        from tests.interpreter import skip_idle_work
+
+        skip_idle_work()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
