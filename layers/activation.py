@@ -3,13 +3,14 @@
 from collections.abc import Hashable
 from typing import Literal
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from modelzoo.layers.gradients import differentiable
-from modelzoo.layers.op import kernel
+from modelzoo.layers.op import kernel, widen
 from modelzoo.layers.repeating import RepeatingOp
-from modelzoo.platforms import cpu
+from modelzoo.platforms import cpu, platform_for
 
 #: The activations that `config.json` may name, and what each one is.
 ACTIVATIONS = {
@@ -33,6 +34,11 @@ class SiluAndMul(RepeatingOp):
     def forward_cuda(self, x: Tensor) -> Tensor:
         return _triton_gated(x, "silu")
 
+    forward_hip = forward_xpu = forward_cuda
+
+    def forward_npu(self, x: Tensor) -> Tensor:
+        return _ascend_gated(x, "silu")
+
     def forward_cpu(self, x: Tensor) -> Tensor:
         return cpu.kernels.finished(_checked(x), "silu", True)
 
@@ -53,6 +59,11 @@ class GeluAndMul(RepeatingOp):
     def forward_cuda(self, x: Tensor) -> Tensor:
         return _triton_gated(x, "gelu_tanh" if self.approximate == "tanh" else "gelu")
 
+    forward_hip = forward_xpu = forward_cuda
+
+    def forward_npu(self, x: Tensor) -> Tensor:
+        return _ascend_gated(x, "gelu_tanh" if self.approximate == "tanh" else "gelu")
+
     def forward_cpu(self, x: Tensor) -> Tensor:
         return cpu.kernels.finished(_checked(x), "gelu_tanh" if self.approximate == "tanh" else "gelu", True)
 
@@ -71,6 +82,9 @@ def activation_named(name: str) -> str:
 
 
 def activate(x: Tensor, activation: str) -> Tensor:
+    if activation == "gelu" and not platform_for(x.device).has_exact_gelu:
+        wide = widen(x)
+        return (0.5 * wide * (1 + torch.erf(wide * 0.5**0.5))).to(x.dtype)
     return F.silu(x) if activation == "silu" else F.gelu(x, approximate="none" if activation == "gelu" else "tanh")
 
 
@@ -88,6 +102,12 @@ def _triton_gated(x: Tensor, activation: str) -> Tensor:
         lambda x: gated(x, activation),
         _checked(x),
     )[0]
+
+
+def _ascend_gated(x: Tensor, activation: str) -> Tensor:
+    from modelzoo.platforms.ascend.activation import gated_activation
+
+    return gated_activation(_checked(x), activation)
 
 
 def _checked(x: Tensor) -> Tensor:

@@ -13,7 +13,8 @@ from modelzoo.layers.gradients import differentiable, is_tracked
 from modelzoo.layers.kv_cache import CacheWrite, LayerCache, stores_as_given
 from modelzoo.layers.logits import soft_capped
 from modelzoo.layers.op import KernelOp, kernel, widen
-from modelzoo.platforms import cpu
+from modelzoo.platforms import ascend, cpu
+from modelzoo.platforms.ascend.step import Step, why_unprepared
 from modelzoo.platforms.fused import Pages
 from modelzoo.platforms.triton import MAX_HEAD_DIM
 
@@ -88,9 +89,7 @@ class Attention(KernelOp):
             return None if self.soft_cap is None else _NO_SOFT_CAP
         if self.head_dim > MAX_HEAD_DIM:
             return f"the Triton kernels take heads of up to {MAX_HEAD_DIM} features"
-        if not q.dtype == k.dtype == v.dtype or (isinstance(batch, RaggedBatch) and batch.cache.dtype != q.dtype):
-            return "the queries, keys, values and cache differ in dtype"
-        return super().decline_cuda(q)
+        return _mixed_dtypes(q, k, v, batch) or super().decline_cuda(q)
 
     @kernel(backward=True)
     def forward_cuda(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch = None) -> Tensor:
@@ -101,6 +100,32 @@ class Attention(KernelOp):
         if isinstance(batch, RaggedBatch):
             return _triton_paged(self, q, k, v, batch)
         return _triton_dense(self, q, k, v, None if batch is None else batch.documents)
+
+    forward_hip = forward_xpu = forward_cuda
+
+    def decline_npu(
+        self, q: Tensor, k: Tensor, v: Tensor, batch: Batch = None, *args: Any, **kwargs: Any
+    ) -> str | None:
+        if reason := super().decline_npu(q, k, v) or _mixed_dtypes(q, k, v, batch):
+            return reason
+        check_inputs(self, q, k, v, batch)
+        if reason := _layout_beyond_ascend(self, batch):
+            return reason
+        from modelzoo.platforms.ascend.attention import why_not_attend
+
+        return why_not_attend(q, self.num_kv_heads, _ascend_step(q, batch), self.soft_cap, self.sliding_window)
+
+    def forward_npu(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch = None) -> Tensor:
+        from modelzoo.platforms.ascend.attention import attend
+
+        check_inputs(self, q, k, v, batch)
+        step = _ascend_step(q, batch)
+        if not isinstance(batch, RaggedBatch):
+            return attend(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), step, self.scale).view(q.shape)
+        cache = update_cache(self, k, v, batch)
+        if step.is_fresh and stores_as_given(self.cache_write):
+            return attend(q, k, v, step, self.scale)
+        return attend(q, cache.keys, cache.values, step, self.scale, cache.group)
 
     def extra_repr(self) -> str:
         options = {"sliding_window": self.sliding_window, "soft_cap": self.soft_cap, "dropout": self.dropout}
@@ -157,6 +182,26 @@ def _leaves_to_pytorch(layer: Attention, q: Tensor, k: Tensor, v: Tensor, batch:
         and (layer.sliding_window is None or q.shape[1] <= layer.sliding_window)
     )
     return plain and q.dtype != torch.float32 and is_tracked(q, k, v)
+
+
+def _mixed_dtypes(q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> str | None:
+    if not q.dtype == k.dtype == v.dtype or (isinstance(batch, RaggedBatch) and batch.cache.dtype != q.dtype):
+        return "the queries, keys, values and cache differ in dtype"
+    return None
+
+
+def _layout_beyond_ascend(layer: Attention, batch: Batch) -> str | None:
+    if isinstance(batch, RaggedBatch):
+        if batch.cache.block_size != ascend.BLOCK_SIZE:
+            return f"Ascend's attention takes blocks of {ascend.BLOCK_SIZE} tokens, not {batch.cache.block_size}"
+        return why_unprepared(batch)
+    if batch is not None:
+        return "the lengths of padded or packed sequences are known only to the device"
+    return "Ascend's attention has no dropout" if layer.training and layer.dropout > 0 else None
+
+
+def _ascend_step(q: Tensor, batch: Batch) -> Step:
+    return batch.platform_data if isinstance(batch, RaggedBatch) else Step.of_rectangle(len(q), q.shape[1], q.device)
 
 
 def _suits_cpu_kernel(q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> bool:

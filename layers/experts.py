@@ -78,12 +78,25 @@ class Experts(KernelOp):
 
         return differentiable(forward, backward, reference, x.to(dtype), weights, gate_up, down)[0].to(x.dtype)
 
+    forward_hip = forward_xpu = forward_cuda
+
+    def decline_npu(self, x: Tensor, weights: Tensor, chosen: Tensor, *args: Any, **kwargs: Any) -> str | None:
+        if reason := super().decline_npu(x, weights, self.gate_up_proj, self.down_proj) or _mixed_dtypes(self, x):
+            return reason
+        from modelzoo.platforms.ascend.experts import why_not_run
+
+        return why_not_run(chosen, self.gate_up_proj)
+
+    def forward_npu(self, x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
+        from modelzoo.platforms.ascend.experts import run_experts
+
+        check_choices(self, x, weights, chosen)
+        return run_experts(x, weights, chosen, self.gate_up_proj, self.down_proj, self.activation)
+
     def decline_cpu(self, x: Tensor, weights: Tensor, chosen: Tensor, *args: Any, **kwargs: Any) -> str | None:
         gate_up, down = self.gate_up_proj, self.down_proj
-        if reason := cpu.why_unusable(x, weights, gate_up, down):
+        if reason := cpu.why_unusable(x, weights, gate_up, down) or _mixed_dtypes(self, x):
             return reason
-        if torch.is_autocast_enabled("cpu") or not x.dtype == gate_up.dtype == down.dtype:
-            return "autocast is on, or the input and the weights differ in dtype"
         is_dense = gate_up.is_contiguous() and down.is_contiguous() and cpu.is_plain(chosen)
         return None if is_dense else "the weights or the choices are not dense"
 
@@ -93,6 +106,12 @@ class Experts(KernelOp):
 
     def extra_repr(self) -> str:
         return f"{', '.join(map(str, self.down_proj.shape))}, activation={self.activation!r}"
+
+
+def _mixed_dtypes(layer: Experts, x: Tensor) -> str | None:
+    if torch.is_autocast_enabled(x.device.type) or not x.dtype == layer.gate_up_proj.dtype == layer.down_proj.dtype:
+        return "autocast is on, or the input and the weights differ in dtype"
+    return None
 
 
 def check_choices(layer: Experts, x: Tensor, weights: Tensor, chosen: Tensor) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from modelzoo.layers.gradients import is_intercepted
 from modelzoo.layers.op import KernelOp
 from modelzoo.platforms import cpu
+from modelzoo.platforms.ascend.step import why_unprepared
 
 if TYPE_CHECKING:
     from modelzoo.layers.attention import Attention
@@ -119,22 +120,40 @@ class CacheWrite(KernelOp):
 
         write_cache(k, v, cache.keys, cache.values, batch.slots[cache.group])
 
+    forward_hip = forward_xpu = forward_cuda
+
+    def decline_npu(self, k: Tensor, v: Tensor, cache: LayerCache, batch: RaggedBatch) -> str | None:
+        if reason := super().decline_npu(k, v, cache.keys) or _mismatch(k, v, cache, batch):
+            return reason
+        return why_unprepared(batch) or (None if batch.num_tokens else "the batch has no tokens")
+
+    def forward_npu(self, k: Tensor, v: Tensor, cache: LayerCache, batch: RaggedBatch) -> None:
+        from modelzoo.platforms.ascend.attention import write_cache
+
+        write_cache(k, v, cache.keys, cache.values, batch.platform_data.slots[cache.group], batch.cache.block_size)
+
     def decline_cpu(self, k: Tensor, v: Tensor, cache: LayerCache, batch: RaggedBatch) -> str | None:
-        _, heads, head_dim = cache.keys.shape
-        fits = k.shape == v.shape == (batch.token_ids.numel(), heads, head_dim) and cache.keys.is_cpu
-        return (
-            cpu.why_unusable(k, v) if fits and cache.keys.dtype in cpu.DTYPES else "the inputs do not match the cache"
-        )
+        if not cache.keys.is_cpu or cache.keys.dtype not in cpu.DTYPES:
+            return "the CPU kernels do not take the cache"
+        return _mismatch(k, v, cache, batch) or cpu.why_unusable(k, v)
 
     def forward_cpu(self, k: Tensor, v: Tensor, cache: LayerCache, batch: RaggedBatch) -> None:
         cpu.kernels.copy_heads((None, k, v), (None, cache.keys, cache.values), batch.slots[cache.group])
 
 
-_WRITING_METHODS = (CacheWrite.forward, CacheWrite.forward_cuda, CacheWrite.forward_native)
+_WRITING_METHODS = {name: getattr(CacheWrite, name) for name in ("forward", *vars(CacheWrite)) if "forward" in name}
 
 
 def stores_as_given(writer: nn.Module) -> bool:
     """Whether the cache is sure to hold exactly the keys and values that `writer` was given."""
-    if type(writer) is not CacheWrite or is_intercepted(writer) or "forward_cuda" in writer.__dict__:
+    if type(writer) is not CacheWrite or is_intercepted(writer):
         return False
-    return (CacheWrite.forward, CacheWrite.forward_cuda, CacheWrite.forward_native) == _WRITING_METHODS
+    return all(
+        name not in writer.__dict__ and getattr(CacheWrite, name) is own for name, own in _WRITING_METHODS.items()
+    )
+
+
+def _mismatch(k: Tensor, v: Tensor, cache: LayerCache, batch: RaggedBatch) -> str | None:
+    _, heads, head_dim = cache.keys.shape
+    fits = k.shape == v.shape == (batch.token_ids.numel(), heads, head_dim)
+    return None if fits else "the inputs do not match the cache"

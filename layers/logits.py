@@ -75,6 +75,8 @@ class Logprobs(KernelOp):
         )
         return logprobs, likeliest
 
+    forward_hip = forward_xpu = forward_cuda
+
     def decline_cpu(self, logits: Tensor, targets: Tensor | None = None, *args: Any, **kwargs: Any) -> str | None:
         if reason := cpu.why_unusable(logits):
             return reason

@@ -110,6 +110,21 @@ class TopKRouter(RepeatingOp):
         )
         return weights, chosen
 
+    forward_hip = forward_xpu = forward_cuda
+
+    def decline_npu(self, logits: Tensor, *args: Any, **kwargs: Any) -> str | None:
+        if reason := super().decline_npu(logits):
+            return reason
+        from modelzoo.platforms.ascend.experts import why_not_choose
+
+        return why_not_choose(self.top_k)
+
+    def forward_npu(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        from modelzoo.platforms.ascend.experts import choose_experts
+
+        check_router_logits(logits, self.top_k)
+        return choose_experts(logits, self.top_k, self.renormalize)
+
     def forward_cpu(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         check_router_logits(logits, self.top_k)
         return cpu.kernels.choose_experts(logits, self.top_k, self.renormalize)

@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from modelzoo.layers.gradients import WithTensors, differentiable, is_tracked, needs_gradient
+from modelzoo.layers.gradients import needs_gradient
+from modelzoo.layers.norm_kernels import (
+    Settings,
+    ascend_norm,
+    check_shapes,
+    cpu_norm,
+    hip_norm,
+    triton_norm,
+    why_not_ascend,
+)
 from modelzoo.layers.op import into, kernel, widen
 from modelzoo.layers.repeating import RepeatingOp
 from modelzoo.platforms import cpu
@@ -19,8 +28,6 @@ from modelzoo.platforms.triton import MAX_NORM_BACKWARD_WIDTH
 
 #: The normed tensor, or with a residual `(normed, sum)`.
 Normed = Tensor | tuple[Tensor, Tensor]
-#: The width, and then what the kernel's `normalize` takes from `eps` to `sum_dtype`. A named tuple is slower to build.
-_Settings = tuple[int, float, int | None, bool, float, bool, torch.dtype | None, torch.dtype | None]
 
 
 class _Norm(RepeatingOp):
@@ -28,21 +35,25 @@ class _Norm(RepeatingOp):
     weight: Any
 
     def decline_cuda(self, x: Tensor, *args: Any, **kwargs: Any) -> str | None:
-        # A subclass may give itself a weight per head, say, which native broadcasts.
-        if (weight := self.weight) is not None and weight.shape != x.shape[-1:]:
-            return "the weight is not one value per feature"
+        if reason := _odd_weight(self.weight, x):
+            return reason
         if x.ndim and x.shape[-1] > MAX_NORM_BACKWARD_WIDTH and needs_gradient(self, x, args, kwargs):
             return f"the backward kernel takes rows of up to {MAX_NORM_BACKWARD_WIDTH} features"
         return super().decline_cuda(x, *args, **kwargs)
 
     def decline_cpu(self, x: Tensor, *args: Any, **kwargs: Any) -> str | None:
-        if (weight := self.weight) is not None and weight.shape != x.shape[-1:]:
-            return "the weight is not one value per feature"
+        if reason := _odd_weight(weight := self.weight, x):
+            return reason
         if (dtype := vars(self).get("override_orig_dtype")) not in (None, *cpu.DTYPES):
             return f"the CPU kernels do not give {dtype}"
         return cpu.why_unusable(x, weight, *args, *kwargs.values())
 
-    def _kernel_settings(self) -> _Settings:
+    def decline_npu(
+        self, x: Tensor, residual: Any = None, post_residual_addition: Any = None, *args: Any, **kwargs: Any
+    ) -> str | None:
+        return _odd_weight(self.weight, x) or why_not_ascend(self, x, residual, post_residual_addition)
+
+    def _kernel_settings(self) -> Settings:
         raise NotImplementedError
 
     def _launch_inputs(self) -> tuple[Hashable, tuple[Tensor, ...]]:
@@ -115,7 +126,7 @@ class RMSNorm(_ResidualNorm):
         *,
         out: Tensor | None = None,
     ) -> Normed:
-        _check_shapes(self.hidden_size, x, residual, post_residual_addition)
+        check_shapes(self.hidden_size, x, residual, post_residual_addition)
         dtype = self.override_orig_dtype or x.dtype
         total = _wide_sum(x, residual, post_residual_addition)
         normed = _unit_rms(total, self.variance_epsilon, self.variance_size_override)
@@ -135,14 +146,32 @@ class RMSNorm(_ResidualNorm):
         *,
         out: Tensor | None = None,
     ) -> Normed:
-        return _triton_norm(RMSNorm, self, out, x, residual, post_residual_addition)
+        return triton_norm(RMSNorm, self, out, x, residual, post_residual_addition)
+
+    @kernel(backward=True, out=True)
+    def forward_hip(
+        self,
+        x: Tensor,
+        residual: Tensor | None = None,
+        post_residual_addition: Tensor | None = None,
+        *,
+        out: Tensor | None = None,
+    ) -> Normed:
+        return hip_norm(RMSNorm, self, out, x, residual, post_residual_addition)
+
+    forward_xpu = forward_cuda
+
+    def forward_npu(
+        self, x: Tensor, residual: Tensor | None = None, post_residual_addition: Tensor | None = None
+    ) -> Normed:
+        return ascend_norm(RMSNorm, self, x, residual, post_residual_addition)
 
     def forward_cpu(
         self, x: Tensor, residual: Tensor | None = None, post_residual_addition: Tensor | None = None
     ) -> Normed:
-        return _cpu_norm(RMSNorm, self, x, residual, post_residual_addition)
+        return cpu_norm(RMSNorm, self, x, residual, post_residual_addition)
 
-    def _kernel_settings(self) -> _Settings:
+    def _kernel_settings(self) -> Settings:
         return (
             self.hidden_size, self.variance_epsilon, self.variance_size_override, False, 0.0,
             self.cast_x_before_out_mul, self.override_orig_dtype, torch.float32 if self.fp32_residual else None,
@@ -173,7 +202,7 @@ class GemmaRMSNorm(_ResidualNorm):
         *,
         out: Tensor | None = None,
     ) -> Normed:
-        _check_shapes(self.hidden_size, x, residual, post_residual_addition)
+        check_shapes(self.hidden_size, x, residual, post_residual_addition)
         total = _wide_sum(x, residual, post_residual_addition)
         normed = into(out, (_unit_rms(total, self.variance_epsilon) * (1 + widen(self.weight))).to(x.dtype))
         return normed if residual is None else (normed, total.to(x.dtype))
@@ -187,14 +216,21 @@ class GemmaRMSNorm(_ResidualNorm):
         *,
         out: Tensor | None = None,
     ) -> Normed:
-        return _triton_norm(GemmaRMSNorm, self, out, x, residual, post_residual_addition)
+        return triton_norm(GemmaRMSNorm, self, out, x, residual, post_residual_addition)
+
+    forward_hip = forward_xpu = forward_cuda
+
+    def forward_npu(
+        self, x: Tensor, residual: Tensor | None = None, post_residual_addition: Tensor | None = None
+    ) -> Normed:
+        return ascend_norm(GemmaRMSNorm, self, x, residual, post_residual_addition)
 
     def forward_cpu(
         self, x: Tensor, residual: Tensor | None = None, post_residual_addition: Tensor | None = None
     ) -> Normed:
-        return _cpu_norm(GemmaRMSNorm, self, x, residual, post_residual_addition)
+        return cpu_norm(GemmaRMSNorm, self, x, residual, post_residual_addition)
 
-    def _kernel_settings(self) -> _Settings:
+    def _kernel_settings(self) -> Settings:
         return self.hidden_size, self.variance_epsilon, None, False, 1.0, False, None, None
 
     def extra_repr(self) -> str:
@@ -214,17 +250,22 @@ class Gemma3RMSNorm(_Norm):
         nn.init.zeros_(self.weight)
 
     def forward_native(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
-        _check_shapes(self.dim, x)
+        check_shapes(self.dim, x)
         return into(out, (_unit_rms(widen(x), self.eps) * (1 + widen(self.weight))).to(x.dtype))
 
     @kernel(backward=True, out=True)
     def forward_cuda(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
-        return _triton_norm(Gemma3RMSNorm, self, out, x)
+        return triton_norm(Gemma3RMSNorm, self, out, x)
+
+    forward_hip = forward_xpu = forward_cuda
+
+    def forward_npu(self, x: Tensor) -> Tensor:
+        return ascend_norm(Gemma3RMSNorm, self, x)
 
     def forward_cpu(self, x: Tensor) -> Tensor:
-        return _cpu_norm(Gemma3RMSNorm, self, x)
+        return cpu_norm(Gemma3RMSNorm, self, x)
 
-    def _kernel_settings(self) -> _Settings:
+    def _kernel_settings(self) -> Settings:
         return self.dim, self.eps, None, False, 1.0, False, None, None
 
     def extra_repr(self) -> str:
@@ -256,7 +297,7 @@ class LayerNorm(_Norm):
             nn.init.zeros_(self.bias)
 
     def forward_native(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
-        _check_shapes(self.hidden_size, x)
+        check_shapes(self.hidden_size, x)
         weight, bias = (None if tensor is None else tensor.to(self.dtype) for tensor in (self.weight, self.bias))
         normed = F.layer_norm(x.to(self.dtype), (self.hidden_size,), weight, bias, self.variance_epsilon)
         return into(out, normed.to(x.dtype))
@@ -268,7 +309,13 @@ class LayerNorm(_Norm):
 
     @kernel(backward=True, out=True)
     def forward_cuda(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
-        return _triton_norm(LayerNorm, self, out, x, bias=self.bias)
+        return triton_norm(LayerNorm, self, out, x, bias=self.bias)
+
+    @kernel(backward=True, out=True)
+    def forward_hip(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
+        return hip_norm(LayerNorm, self, out, x, bias=self.bias)
+
+    forward_xpu = forward_cuda
 
     def decline_cpu(self, *args: Any, **kwargs: Any) -> str | None:
         if self.dtype != torch.float32:
@@ -278,9 +325,9 @@ class LayerNorm(_Norm):
         return super().decline_cpu(*args, bias=bias, **kwargs)
 
     def forward_cpu(self, x: Tensor) -> Tensor:
-        return _cpu_norm(LayerNorm, self, x, bias=self.bias)
+        return cpu_norm(LayerNorm, self, x, bias=self.bias)
 
-    def _kernel_settings(self) -> _Settings:
+    def _kernel_settings(self) -> Settings:
         return self.hidden_size, self.variance_epsilon, None, True, 0.0, False, None, None
 
     def _launch_inputs(self) -> tuple[Hashable, tuple[Tensor, ...]]:
@@ -298,15 +345,9 @@ def fused_norm(layer: Any) -> Norm:
     return Norm(layer.weight, eps, weight_offset, center, layer.bias if isinstance(layer, LayerNorm) else None)
 
 
-# Functions, not methods: the kernels would ignore an override of a helper method.
-def _check_shapes(width: int, x: Tensor, residual: Tensor | None = None, addition: Tensor | None = None) -> None:
-    if x.ndim == 0 or x.shape[-1] != width:
-        raise ValueError(f"The norm has width {width}, but its input has shape {tuple(x.shape)}.")
-    if addition is not None and residual is None:
-        raise ValueError("post_residual_addition needs a residual.")
-    for name, term in (("residual", residual), ("post_residual_addition", addition)):
-        if term is not None and term.shape != x.shape:
-            raise ValueError(f"{name} has shape {tuple(term.shape)}, but the input has shape {tuple(x.shape)}.")
+def _odd_weight(weight: Tensor | None, x: Tensor) -> str | None:
+    """A subclass may give itself a weight per head, say, which native broadcasts."""
+    return None if weight is None or weight.shape == x.shape[-1:] else "the weight is not one value per feature"
 
 
 def _wide_sum(x: Tensor, residual: Tensor | None, addition: Tensor | None) -> Tensor:
@@ -321,54 +362,3 @@ def _wide_sum(x: Tensor, residual: Tensor | None, addition: Tensor | None) -> Te
 def _unit_rms(x: Tensor, eps: float, variance_width: int | None = None) -> Tensor:
     measured = x if variance_width is None else x[..., :variance_width]
     return x * torch.rsqrt(measured.square().mean(-1, keepdim=True) + eps)
-
-
-def _cpu_norm(
-    builtin: type[_Norm],
-    layer: Any,
-    x: Tensor,
-    residual: Tensor | None = None,
-    addition: Tensor | None = None,
-    bias: Tensor | None = None,
-) -> Any:
-    settings = builtin._kernel_settings(layer)
-    _check_shapes(settings[0], x, residual, addition)
-    results = cpu.kernels.normalize(x, residual, addition, layer.weight, bias, *settings[1:])
-    return results[0] if residual is None else results
-
-
-def _triton_norm(
-    builtin: type[_Norm],
-    layer: Any,
-    out: Tensor | None,
-    x: Tensor,
-    residual: Tensor | None = None,
-    addition: Tensor | None = None,
-    bias: Tensor | None = None,
-) -> Any:
-    """The arithmetic of the class `builtin`, on `layer`'s weights."""
-    from modelzoo.platforms.triton.norm import normalize
-    from modelzoo.platforms.triton.norm_backward import normalize_backward
-
-    settings = builtin._kernel_settings(layer)
-    width, eps, variance_width, center, weight_offset = settings[:5]
-    _check_shapes(width, x, residual, addition)
-    inputs = (x, residual, addition, layer.weight, bias)
-    shape: dict[str, Any] = {"variance_width": variance_width, "center": center, "weight_offset": weight_offset}
-    destination = None if is_tracked(*inputs) else out
-
-    def forward(x: Tensor, residual: Any, addition: Any, weight: Any, bias: Any) -> tuple[Tensor, ...]:
-        return normalize(x, residual, addition, weight, bias, *settings[1:], destination)
-
-    def backward(grads: Any, x: Tensor, residual: Any, addition: Any, weight: Any, bias: Any) -> Any:
-        sum_grad = None if residual is None else grads[1]
-        x_grad, weight_grad = normalize_backward(grads[0], sum_grad, x, residual, addition, weight, eps, **shape)
-        term_grads = [None if term is None else x_grad for term in (x, residual, addition)]
-        return *term_grads, weight_grad, None if bias is None else grads[0].sum_to_size(bias.shape)
-
-    def reference(x: Tensor, residual: Any, addition: Any, weight: Any, bias: Any) -> Any:
-        terms = [term for term in (x, residual, addition) if term is not None]
-        return builtin.forward_native(cast(_Norm, WithTensors(layer, weight=weight, bias=bias)), *terms)
-
-    results = differentiable(forward, backward, reference, *inputs)
-    return into(out, results[0] if residual is None else results)

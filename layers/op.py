@@ -1,6 +1,7 @@
 """`MultiPlatformOp`: a layer that chooses between a platform's method and `forward_native`."""
 
 from collections.abc import Callable
+from functools import partial
 from types import FunctionType
 from typing import Any, TypeVar
 
@@ -10,10 +11,12 @@ from torch.utils._pytree import tree_leaves
 
 from modelzoo.layers.gradients import is_tracked, is_transformed, needs_gradient
 from modelzoo.layers.swappable import Swappable
-from modelzoo.platforms import cpu, current_platform, platform_for, triton
+from modelzoo.platforms import LayerKernel, Platform, ascend, cpu, current_platform, platform_for, triton
 from modelzoo.platforms.selection import available_platforms, known_platforms, switches
 
 NATIVE = "forward_native"
+#: Where a method's name would stand, for a kernel from the platform's `layer_kernels`.
+SUPPLIED = "the platform's kernel"
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -60,10 +63,9 @@ class MultiPlatformOp(Swappable):
         raise NotImplementedError(f"{type(self).__name__} must define forward_native.")
 
     def forward(self, *args: Any, out: Tensor | None = None, **kwargs: Any) -> Any:
-        name, fallback = self.choose(*args, **kwargs)
+        _, method, fallback = self._resolve(args, kwargs)
         if fallback is not None and switches.strict:
             raise FallbackError(f"{type(self).__name__} fell back to {NATIVE}: {fallback}.")
-        method = getattr(self, name)
         if out is None:
             return method(*args, **kwargs)
         # A kernel writes behind autograd's back, which is only safe when nothing is being recorded.
@@ -73,27 +75,49 @@ class MultiPlatformOp(Swappable):
 
     def choose(self, *args: Any, **kwargs: Any) -> tuple[str, str | None]:
         """The name of the method that this call runs and, if that is a fallback from a kernel, the reason."""
-        if switches.native:
-            return NATIVE, None
-        device = args[0].device if args and isinstance(args[0], Tensor) else _first_device(args, kwargs)
-        name = self.method_for(device)
-        if name == NATIVE:
-            return NATIVE, None
-        method = getattr(self, name)
-        if _is_replaced(type(self).forward_native) and is_built_in(method):
-            return NATIVE, "the class's forward_native has been replaced"
-        if is_transformed():
-            return NATIVE, "a torch.func transform or forward-mode gradient is active"
-        if not getattr(method, "has_backward", False) and needs_gradient(self, args, kwargs):
-            return NATIVE, f"a gradient is needed and {name} declares no backward"
-        decline = getattr(self, name.replace("forward_", "decline_", 1), None)
-        reason = None if decline is None else decline(*args, **kwargs)
-        return (name, None) if reason is None else (NATIVE, reason)
+        name, _, fallback = self._resolve(args, kwargs)
+        return name, fallback
 
     def method_for(self, device: torch.device) -> str:
         """The name of the method picked for tensors on `device`, before any look at a call's arguments."""
-        candidates = platform_for(device).methods
-        return self._methods.get(candidates) or self._pick(candidates)
+        platform = platform_for(device)
+        if self._supplied_by(platform) is not None:
+            return SUPPLIED
+        return self._methods.get(platform.methods) or self._pick(platform.methods)
+
+    def _resolve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, Callable[..., Any], str | None]:
+        if switches.native:
+            return NATIVE, self.forward_native, None
+        device = args[0].device if args and isinstance(args[0], Tensor) else _first_device(args, kwargs)
+        platform, reason = platform_for(device), None
+        if platform.layer_kernels and (supplied := self._supplied_by(platform)) is not None:
+            decline = None if supplied.decline is None else partial(supplied.decline, self)
+            if (reason := self._obstacle(SUPPLIED, supplied.forward, decline, args, kwargs)) is None:
+                return SUPPLIED, partial(supplied.forward, self), None
+        name = self._methods.get(platform.methods) or self._pick(platform.methods)
+        if name != NATIVE:
+            method, decline = getattr(self, name), getattr(self, name.replace("forward_", "decline_", 1), None)
+            if (reason := self._obstacle(name, method, decline, args, kwargs)) is None:
+                return name, method, None
+        return NATIVE, self.forward_native, reason
+
+    def _obstacle(self, name: str, method: Any, decline: Any, args: Any, kwargs: Any) -> str | None:
+        if _is_replaced(type(self).forward_native) and (name == SUPPLIED or is_built_in(method)):
+            return "the class's forward_native has been replaced"
+        if is_transformed():
+            return "a torch.func transform or forward-mode gradient is active"
+        if not getattr(method, "has_backward", False) and needs_gradient(self, args, kwargs):
+            return f"a gradient is needed and {name} declares no backward"
+        return None if decline is None else decline(*args, **kwargs)
+
+    def _supplied_by(self, platform: Platform) -> LayerKernel | None:
+        """It counts as a method of the class that it is listed for, so a subclass's own method comes first."""
+        for owner in (self, *type(self).__mro__) if platform.layer_kernels else ():
+            if isinstance(owner, type) and owner in platform.layer_kernels:
+                return platform.layer_kernels[owner]
+            if any(name in vars(owner) for name in (*platform.methods, NATIVE)):
+                break
+        return None
 
     def _pick(self, candidates: tuple[str, ...]) -> str:
         # The most derived definition wins, so an inherited kernel never stands in for a subclass's arithmetic.
@@ -124,10 +148,19 @@ class MultiPlatformOp(Swappable):
 
 
 class KernelOp(MultiPlatformOp):
-    """A layer that runs the library's own kernels: Triton's in `forward_cuda`, and Numba's in `forward_cpu`."""
+    """A layer that runs the library's kernels: Triton's on every GPU, Numba's on the CPU, and Ascend's operators."""
 
     def decline_cuda(self, *args: Any, **kwargs: Any) -> str | None:
         return triton.why_unusable(*args, *kwargs.values())
+
+    def decline_hip(self, *args: Any, **kwargs: Any) -> str | None:
+        return self.decline_cuda(*args, **kwargs)
+
+    def decline_xpu(self, *args: Any, **kwargs: Any) -> str | None:
+        return triton.why_not_for_intel() or self.decline_cuda(*args, **kwargs)
+
+    def decline_npu(self, *args: Any, **kwargs: Any) -> str | None:
+        return ascend.why_unusable(*args, *kwargs.values())
 
     def decline_cpu(self, *args: Any, **kwargs: Any) -> str | None:
         return cpu.why_unusable(*args, *kwargs.values())

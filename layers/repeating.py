@@ -47,7 +47,7 @@ class RepeatingOp(KernelOp):
                 return results[0] if len(results) == 1 else tuple(results)
 
         is_own_kernel = (
-            getattr(cls, self.method_for(first.device)) is method and is_built_in(method) and is_built_in(decline)
+            getattr(cls, self.method_for(first.device), None) is method and is_built_in(method) and is_built_in(decline)
         )
         if not is_own_kernel or len(_repeats.get(kind, ())) >= _MAX_LAYOUTS or not _are_plain(tensors):
             return super().forward(*args)

@@ -98,6 +98,21 @@ class RotaryEmbedding(RepeatingOp):
         )
         return q, k
 
+    forward_hip = forward_xpu = forward_cuda
+
+    def decline_npu(self, q: Tensor, k: Tensor, *args: Any, **kwargs: Any) -> str | None:
+        if reason := super().decline_npu(q, k, *args, **kwargs):
+            return reason
+        from modelzoo.platforms.ascend.rope import why_not_rotate
+
+        return why_not_rotate(q, k, self.head_dim, self.rotary_dim)
+
+    def forward_npu(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        from modelzoo.platforms.ascend.rope import rotate
+
+        _check_shapes(self, q, k, cos, sin)
+        return rotate(q, k, cos, sin, self.interleaved)
+
     def forward_cpu(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         _check_shapes(self, q, k, cos, sin)
         return cpu.kernels.rotate(q, k, cos, sin, self.interleaved)

@@ -79,6 +79,8 @@ class TokenScores(KernelOp):
         token_scores(q, keys, out, table.queries, table.slots, scale)
         return out
 
+    forward_hip = forward_xpu = forward_cuda
+
 
 class TokenSoftmax(KernelOp):
     """The softmax, in fp32, of each head over each query's columns."""
@@ -99,6 +101,8 @@ class TokenSoftmax(KernelOp):
         token_softmax(scores, out, table.starts)
         return out
 
+    forward_hip = forward_xpu = forward_cuda
+
 
 class TokenValues(KernelOp):
     """Each query's weighted sum of values, in their dtype. `values` is `[slots, kv_heads, head_dim]`."""
@@ -116,6 +120,8 @@ class TokenValues(KernelOp):
         out = values.new_empty((table.num_queries, probabilities.shape[0], values.shape[2]))
         token_values(probabilities, values, out, table.starts, table.slots)
         return out
+
+    forward_hip = forward_xpu = forward_cuda
 
 
 def _check_queries(q: Tensor, keys: Tensor, table: SlotTable) -> None:

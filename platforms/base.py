@@ -1,7 +1,8 @@
 """The interface between the library and one kind of device."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -18,6 +19,16 @@ class GraphRecorder(Protocol):
         """Trace `step` without running it. The function returned runs it and gives its (reused) output tensor."""
 
 
+class LayerKernel(NamedTuple):
+    """Functions that stand in for a layer's platform method and its `decline_*`. Each takes the layer first.
+
+    `forward` may declare `@kernel(backward=True)`. It is never handed `out=`.
+    """
+
+    forward: Callable[..., Any]
+    decline: Callable[..., str | None] | None = None
+
+
 class Platform:
     """A kind of device. The defaults suit any accelerator that `torch.accelerator` drives."""
 
@@ -25,8 +36,12 @@ class Platform:
     device_type: str
     #: The layer methods that this platform runs, best first. With none, layers run `forward_native`.
     methods: tuple[str, ...] = ()
+    #: Kernels for layer classes that this platform cannot edit. Where one declines a call, `methods` come next.
+    layer_kernels: Mapping[type, LayerKernel] = MappingProxyType({})
     #: Completes "it needs ..." when someone asks for this platform on a machine that lacks it.
     requirement = "its device and a PyTorch build that supports it"
+    #: For `torch.distributed`.
+    distributed_backend = "gloo"
     block_size = 16
     max_batch_tokens = 8192
     #: Whether the device runs behind the host, so that copies want pinned memory and events.
@@ -37,10 +52,19 @@ class Platform:
     records_user_code = True
     #: Whether a replay only queues its work. If so, the host runs a step ahead, and a spare row costs next to nothing.
     queues_replays = True
+    #: Whether PyTorch's GELU is the exact one there unless it is asked to approximate.
+    has_exact_gelu = True
+
+    def load(self) -> None:
+        """Import the vendor's library, if need be. It is called only when someone asks for this platform or device."""
 
     def is_available(self) -> bool:
         module = getattr(torch, self.device_type, None)
         return module is not None and module.is_available()
+
+    def describe(self, device: torch.device) -> dict[str, str]:
+        """The device and the vendor's software, for a bug report."""
+        return {"Device": torch.get_device_module(device).get_device_name(device)}
 
     def prepare_step(self, batch: Any) -> Any:
         """Derive what this platform's kernels want from a finalized `RaggedBatch`; kept as `batch.platform_data`."""

@@ -34,6 +34,9 @@ class _UnknownDevicePlatform(Platform):
     def free_memory(self, device: torch.device) -> int:
         raise ValueError(f"The free memory of a {device.type} device is unknown: pass kv_cache_tokens to the Engine.")
 
+    def describe(self, device: torch.device) -> dict[str, str]:
+        return {}
+
     def release_memory(self) -> None:
         """There is no allocator to ask."""
 
@@ -64,7 +67,7 @@ def available_platforms() -> dict[str, Platform]:
     if not _by_device_type:
         requested = os.environ.get("MODELZOO_PLATFORM") or "native"
         candidates = [] if requested == "native" else [_named(requested)]
-        candidates += [platform for platform in known_platforms().values() if platform.is_available()]
+        candidates += [platform for platform in known_platforms().values() if _is_present(platform)]
         found: dict[str, Platform] = {}
         for platform in candidates:
             found.setdefault(platform.device_type, platform)
@@ -89,11 +92,13 @@ def resolve_device(device: torch.device | str | int | None) -> torch.device:
     """`device`, or the best one present. A device that this machine lacks is an error that says what it needs."""
     if device is None:
         return torch.device(current_platform().device_type)
-    device_type = str(device).partition(":")[0]
-    claimants = [platform for platform in known_platforms().values() if platform.device_type == device_type]
-    if claimants and device_type not in available_platforms():
-        needs = ", or ".join(platform.requirement for platform in claimants)
-        raise ValueError(f"The device '{device}' is not available: it needs {needs}.")
+    kind, colon, index = str(device).partition(":")
+    known = known_platforms()
+    claimants = [platform for platform in known.values() if platform.device_type == kind]
+    if not claimants and kind in known:  # Such as "hip", whose tensors are on "cuda".
+        device = _named(kind).device_type + colon + index
+    elif claimants and kind not in available_platforms():
+        _by_device_type[kind] = _first_present(claimants, f"The device '{device}'")
     try:
         return torch.device(device)
     except RuntimeError as error:
@@ -136,6 +141,26 @@ def _named(name: str) -> Platform:
     platform = known_platforms().get(name)
     if platform is None:
         raise ValueError(f"Unknown platform '{name}'. Choose from: native, {', '.join(known_platforms())}.")
-    if not platform.is_available():
-        raise ValueError(f"The platform '{name}' is not available: it needs {platform.requirement}.")
-    return platform
+    return _first_present([platform], f"The platform '{name}'")
+
+
+def _first_present(platforms: list[Platform], label: str) -> Platform:
+    """One of them has been asked for, so their vendors' libraries may be loaded."""
+    failures = ""
+    for platform in platforms:
+        try:
+            platform.load()
+            if platform.is_available():
+                return platform
+        except Exception as error:  # A vendor's library can fail in any way.
+            failures += f" Loading it gave {error!r}."
+    needs = ", or ".join(platform.requirement for platform in platforms)
+    raise ValueError(f"{label} is not available: it needs {needs}.{failures}")
+
+
+def _is_present(platform: Platform) -> bool:
+    try:
+        return platform.is_available()
+    except Exception as error:  # A broken driver must not take the other platforms with it.
+        warnings.warn(f"The {platform.name} platform could not look for its device: {error!r}", stacklevel=2)
+        return False

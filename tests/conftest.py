@@ -17,8 +17,22 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 pytest.register_assert_rewrite("tests.support", "tests.runtime.fusing")
 
-from modelzoo.platforms import strict, use_platform
-from tests.support import DEVICE, ON_GPU, InterpreterPlatform, save_tiny_llama
+from modelzoo.platforms import current_platform, selection, strict, use_platform
+from tests.support import DEVICE, ON_GPU, posing_as, save_tiny_llama
+
+
+def pytest_addoption(parser):
+    parser.addoption("--pose-as", choices=("hip", "xpu"), help="on an NVIDIA GPU, run that platform's code and tiles")
+
+
+def pytest_configure(config):
+    if name := config.getoption("--pose-as"):
+        from modelzoo.platforms import triton
+        from modelzoo.platforms.triton import target
+
+        selection.available_platforms()["cuda"] = posing_as(name, "cuda")
+        triton._TARGETS_INTEL = True
+        target._detect = lambda _: target.Target(304, lanes=64) if name == "hip" else target.Target()
 
 
 def pytest_collection_modifyitems(items):
@@ -36,7 +50,7 @@ def seeded():
 def triton_platform():
     """Layers pick their Triton kernels: on the GPU if there is one, else in Triton's interpreter."""
     pytest.importorskip("triton")
-    with use_platform("cuda" if ON_GPU else InterpreterPlatform()):
+    with use_platform(current_platform() if ON_GPU else posing_as("cuda")):
         yield
 
 
@@ -50,14 +64,14 @@ def kernels(triton_platform):
 @pytest.fixture
 def hopper_tiles(triton_platform, monkeypatch):
     """Hopper's tile rules and copy engine, in the interpreter too, on a device so small that tiny inputs fill it."""
-    from modelzoo.platforms.triton import launch
+    from modelzoo.platforms.triton import target
 
-    actual = launch.target_of(DEVICE)
-    target = replace(actual, multiprocessors=2) if ON_GPU else launch.Target(2, 232448, tile_copies=True)
-    monkeypatch.setattr(launch, "Target", lambda *_, **__: target)
-    launch.target_of.cache_clear()
+    small = replace(target.target_of(DEVICE), multiprocessors=2)
+    hopper = small if ON_GPU else replace(small, shared_memory=232448, tile_copies=True)
+    monkeypatch.setattr(target, "_detect", lambda _: hopper)
+    target.target_of.cache_clear()
     yield
-    launch.target_of.cache_clear()
+    target.target_of.cache_clear()
 
 
 @pytest.fixture(scope="session")

@@ -3,7 +3,10 @@
 import copy
 import functools
 import os
+import subprocess
+import sys
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,16 +14,19 @@ import transformers
 from torch.utils._pytree import tree_leaves
 
 import modelzoo
-from modelzoo.layers import Attention, PagedKVCache, RaggedBatch
-from modelzoo.platforms import current_platform, strict, use_platform
-from modelzoo.platforms.builtin import CpuPlatform, CudaPlatform
+from modelzoo.conformance import run_checks
+from modelzoo.conformance.inputs import Inputs
+from modelzoo.conformance.measures import TOLERANCE
+from modelzoo.layers import Attention, RaggedBatch
+from modelzoo.platforms import Platform, current_platform, strict, use_platform
+from modelzoo.platforms.builtin import BUILTIN_PLATFORMS, CpuPlatform, CudaPlatform
 from modelzoo.runtime.runner import empty_cache_for
 
+ROOT = Path(__file__).parents[1]
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 # The interpreter truncates to bf16 where hardware rounds.
 DTYPES = [torch.float32, torch.float16, *([torch.bfloat16] if ON_GPU else [])]
-TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 # On a machine with no network, point this at a local copy.
 SMOLLM2 = os.environ.get("MODELZOO_TEST_CHECKPOINT", "HuggingFaceTB/SmolLM2-135M-Instruct")
 
@@ -60,11 +66,35 @@ ROPE_SCHEMES = {
 }
 
 
-class InterpreterPlatform(CpuPlatform):
-    name = "interpreter"
-    methods = ("forward_cuda",)
-    graph_recorder = None
-    fused_kernels = CudaPlatform.fused_kernels
+def posing_as(name, device_type=DEVICE.type):
+    """A built-in platform that serves tensors of another device type, with that device's memory and graphs."""
+    host = CudaPlatform if device_type == "cuda" else CpuPlatform
+    builtin = next(platform for platform in BUILTIN_PLATFORMS if platform.name == name)
+    borrowed = {key: getattr(host, key) for key in ("asynchronous", "free_memory", "release_memory")}
+    borrowed["describe"] = lambda _, device: host().describe(device)
+    if device_type != "cuda" and name != "cpu":
+        borrowed |= {"graph_recorder": None, "is_recording": Platform.is_recording, "max_batch_tokens": 1024}
+    return type(builtin.__name__, (builtin,), {"device_type": device_type, **borrowed})()
+
+
+def run_python(code, path=None, **environment):
+    if path is not None:
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, (str(path), os.environ.get("PYTHONPATH"))))
+    return subprocess.run([sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True)
+
+
+def install_stub(folder, entry_points):
+    """Makes `folder` look as if a package with these entry points were installed in it."""
+    (metadata := folder / "stub-1.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Name: stub\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text(entry_points)
+
+
+def assert_checks_pass(names, dtype):
+    """These rows of `modelzoo check`. Returns their findings."""
+    findings = dict(run_checks(names, DEVICE, dtype, timed=False))
+    assert {name: finding.traceback or finding for name, finding in findings.items() if not finding.passed} == {}
+    return findings
 
 
 @contextmanager
@@ -123,11 +153,15 @@ def native(layer, *args, **kwargs):
         return layer(*args, **kwargs)
 
 
-def save_tiny_llama(folder, save_options=None, **fields):
+def save_checkpoint(folder, fields, save_options=None, std=0.2):
     torch.manual_seed(0)
-    model = noisy(transformers.LlamaForCausalLM(transformers.LlamaConfig(**{**TINY, **fields})))
-    model.save_pretrained(folder, **(save_options or {}))
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**fields))
+    noisy(model, std).save_pretrained(folder, **(save_options or {}))
     return folder
+
+
+def save_tiny_llama(folder, save_options=None, **fields):
+    return save_checkpoint(folder, TINY | fields, save_options)
 
 
 def reference(source, dtype=torch.float32, device=DEVICE):
@@ -161,20 +195,7 @@ def token_logprobs(model, tokens):
 
 
 def paged_batch(layer, spans, dtype, block_size=16, pad_to=None):
-    """A batch of (cached, new) lengths over shuffled blocks. Cached slots are random, and all the others are NaN."""
-    counts = [-(-(cached + new) // block_size) for cached, new in spans]
-    cache = PagedKVCache([layer], sum(counts) + 2, block_size, device=DEVICE, dtype=dtype)
-    tables = [table.tolist() for table in torch.randperm(cache.num_blocks[0])[: sum(counts)].split(counts)]
-    longest = max((cached + new for cached, new in spans), default=1)
-    batch = RaggedBatch(cache, pad_to or sum(new for _, new in spans), len(spans) + 3, longest)
-    for (cached, new), table in zip(spans, tables, strict=True):
-        batch.insert_sequence([0] * new, [table], cached_length=cached)
-    batch.finalize(pad_to)
-    for stored in (cache[layer].keys, cache[layer].values):
-        stored.fill_(torch.nan)
-        for (cached, _), slots in zip(spans, batch.context_slots(0), strict=True):
-            stored[slots[:cached]] = randn(cached, *stored.shape[1:], dtype=dtype)
-    return batch
+    return Inputs(DEVICE, dtype, block_size).batch(layer, spans, pad_to)
 
 
 def decode_batch(model, cached_lengths, pad_to=None, block_size=16):
@@ -224,8 +245,16 @@ def assert_error_rule(source, dtype, exact, prompts, new_tokens):
     engine, peer = modelzoo.Engine.from_pretrained(source, dtype=dtype), reference(source, dtype)
     explanation = modelzoo.explain(engine.model)
     assert all(not ON_GPU and "no soft cap" in choice.reason for choice in explanation.fallbacks)
+    ratios = error_ratios(engine, peer, exact, prompts, new_tokens)
+    assert max(ratios.values()) <= 1.5, ratios
+    if current_platform().graph_recorder is not None:
+        assert explanation.graph_obstacle is None
+
+
+def error_ratios(engine, peer, exact, prompts, new_tokens):
+    """Our root-mean-square error over that of `peer`: for the model's logits, for generating and for scoring."""
     results = engine.generate(prompts, max_new_tokens=new_tokens, temperature=1.0, seed=0, ignore_eos=True)
-    assert explanation.graph_obstacle is engine._workspace.runner.graphs.obstacle is None
+    assert (engine._workspace.runner.graphs.obstacle is None) == (current_platform().graph_recorder is not None)
     sequences = [prompt + result.token_ids for prompt, result in zip(prompts, results, strict=True)]
 
     ids = torch.nn.utils.rnn.pad_sequence([ids_tensor(tokens)[0] for tokens in sequences], batch_first=True)
@@ -245,11 +274,11 @@ def assert_error_rule(source, dtype, exact, prompts, new_tokens):
 
     logprobs = new_logprobs(peer), new_logprobs(exact)
     scores = engine.score(prompts, [result.token_ids for result in results])
-    for path, (ours, theirs, truth) in {
+    compared = {
         "model": (logits(engine.model), logits(peer), logits(exact)),
         "generate": (torch.tensor([result.logprobs for result in results]), *logprobs),
         "score": (torch.tensor([score.logprobs for score in scores]), *logprobs),
-    }.items():
-        ratio = float((ours - truth).norm() / (theirs - truth).norm())
-        print(f"{dtype} {path}: {ratio:.2f} times transformers' error")
-        assert ratio <= 1.5, path
+    }
+    ratios = {path: float((a - truth).norm() / (b - truth).norm()) for path, (a, b, truth) in compared.items()}
+    print(f"Times transformers' error in {engine.model.dtype}: {ratios}")
+    return ratios

@@ -1,11 +1,9 @@
 import re
-from pathlib import Path
 
 import pytest
 
-from tests.support import SMOLLM2
+from tests.support import ROOT, SMOLLM2
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

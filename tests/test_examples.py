@@ -12,7 +12,7 @@ import transformers
 import modelzoo
 import modelzoo.configs
 from modelzoo.cli import main
-from tests.families import FAMILIES
+from modelzoo.conformance.families import FAMILY_OPTIONS
 from tests.support import DEVICE, SMOLLM2, TINY, assert_follows, ids_tensor, noisy, random_prompts, reference
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -100,7 +100,7 @@ def test_finetune(tmp_path):
 def test_each_family_has_a_tiny_preset_that_runs_with_no_download(capsys):
     tiny = [name for name in PRESETS if name.startswith("tiny-")]
     assert {hydra.utils.instantiate(composed(f"model={name}").model).config.model_type for name in tiny} == set(
-        FAMILIES
+        FAMILY_OPTIONS
     )
     for name in tiny:
         assert main(["score", f"model={name}", "--prompt", "é!"]) == 0

@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         from modelzoo.cli import commands
 
-        getattr(commands, arguments.command)(arguments, arguments.settings + rest)
+        return getattr(commands, arguments.command)(arguments, arguments.words + rest) or 0
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # The reader, such as `head`, has had enough; keep Python's last flush quiet too.
@@ -41,7 +41,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         print(f"modelzoo: error: {error}", file=sys.stderr)
         return 1
-    return 0
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -50,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.", **layout)  # type: ignore[arg-type]
-        command.add_argument("settings", nargs="*", metavar="SETTING=VALUE")
+        command.add_argument("words", nargs="*", metavar="SETTING=VALUE")
         if name != "explain":
             text = command.add_mutually_exclusive_group()
             text.add_argument("--prompt", action="append", help="may be repeated; by default, standard input")
@@ -69,4 +68,11 @@ def _parser() -> argparse.ArgumentParser:
             help="a module that registers a family",
         )
         command.add_argument("--traceback", action="store_true", help="show where an error came from")
+
+    summary = "test every layer and family on this machine's device against the reference"
+    check = commands.add_parser("check", help=summary, description=f"{summary.capitalize()}.")
+    check.add_argument("words", nargs="*", metavar="NAME", help="only the checks whose names contain one of these")
+    check.add_argument("--device", help="by default, the best one present")
+    check.add_argument("--dtype", action="append", choices=("bfloat16", "float16", "float32"), help="by default, all")
+    check.add_argument("--traceback", action="store_true", help="show where an error came from")
     return parser

@@ -55,6 +55,23 @@ def explain(arguments: Namespace, overrides: Sequence[str]) -> None:
     print(modelzoo.explain(_model(_settings(arguments, overrides))))
 
 
+def check(arguments: Namespace, words: Sequence[str]) -> int:
+    import torch
+
+    from modelzoo.conformance import DTYPES, names_matching
+    from modelzoo.conformance.report import print_report
+    from modelzoo.platforms import resolve_device
+
+    if settings := [word for word in words if "=" in word]:
+        raise ValueError(
+            f"check loads no model, so it takes no setting such as '{settings[0]}'. Use --device or --dtype."
+        )
+    if (device := resolve_device(arguments.device)).type == "meta":
+        raise ValueError("The meta device holds no values to check.")
+    dtypes = [getattr(torch, name) for name in dict.fromkeys(arguments.dtype or ())] or DTYPES
+    return int(not print_report(names_matching(words), device, dtypes, arguments.traceback))
+
+
 def _settings(arguments: Namespace, overrides: Sequence[str]) -> Settings:
     settings = compose_settings(overrides)
     if arguments.imports or settings["model"]["parts"]:

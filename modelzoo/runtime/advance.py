@@ -45,6 +45,8 @@ class Advance(KernelOp):
         advance(tokens, logprobs, report, *_fields(batch))
         return report
 
+    forward_hip = forward_xpu = forward_cuda
+
     def decline_cpu(self, logprobs: Tensor, *args: Any, **kwargs: Any) -> str | None:
         return super().decline_cpu(logprobs)
 

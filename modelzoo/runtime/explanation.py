@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from modelzoo.layers import MultiPlatformOp, RaggedBatch
+from modelzoo.layers import Attention, MultiPlatformOp, RaggedBatch
 from modelzoo.layers.op import NATIVE
 from modelzoo.layers.repeating import RepeatingOp
 from modelzoo.models import CausalLM, Decoder
@@ -83,7 +83,8 @@ def explain(model: nn.Module, *args: Any, **kwargs: Any) -> Explanation:
 
     A layer's choice can depend on its input, so the model is run. Given arguments, that is `model(*args, **kwargs)` in
     the caller's gradient mode. Otherwise a language model runs a few tokens without gradients, with and without a
-    cache. Layers that do not run show the method that they picked for their device.
+    cache, and one beyond each sliding window. Layers that do not run show the method that they picked for their
+    device.
     """
     layers = {name or "(self)": module for name, module in model.named_modules() if isinstance(module, MultiPlatformOp)}
     example = next(chain(model.parameters(), (arg for arg in args if isinstance(arg, torch.Tensor))), None)
@@ -123,13 +124,12 @@ def explain(model: nn.Module, *args: Any, **kwargs: Any) -> Explanation:
 
 def _fusion_obstacles(model: nn.Module, device: torch.device) -> dict[str, str | None]:
     platform = platform_for(device)
-    kernels = platform.fused_kernels()
-    if kernels is None:
+    if platform.fused_kernels() is None:
         reason = f"the {platform.name} platform has no fused kernels"
         return {"every block": reason} if any(isinstance(module, Decoder) for module in model.modules()) else {}
     with evaluating(model.modules()):
         return {
-            plan.label: obstacle_to_fusion(device) or plan.obstacle() for plan in plans_for(model, kernels).values()
+            plan.label: obstacle_to_fusion(device) or plan.obstacle() for plan in plans_for(model, platform).values()
         }
 
 
@@ -139,12 +139,19 @@ def _pattern(text: str) -> str:
 
 @torch.no_grad()
 def _run_a_few_tokens(model: CausalLM) -> None:
-    model(torch.zeros(1, 2, dtype=torch.long, device=model.device))
-    cache = empty_cache_for(model, platform_for(model.device).block_size, num_blocks=3)
-    batch = RaggedBatch(cache, max_tokens=2, max_sequences=1, max_length=3)
-    for cached_length, tokens in ((0, [0, 0]), (2, [0])):
+    ids = torch.zeros(1, 2, dtype=torch.long, device=model.device)
+    model(ids, labels=ids)
+    cache = empty_cache_for(model, platform_for(model.device).block_size, num_blocks=1)
+    for layer in (module for module in model.modules() if isinstance(module, Attention)):
+        cache[layer].keys.zero_()
+        cache[layer].values.zero_()
+    windows = [window for window in cache.windows if window is not None and window < model.config.context_length]
+    batch = RaggedBatch(cache, max_tokens=2, max_sequences=1, max_length=max([2, *windows]) + 1)
+    # The results are not read, so one block can stand for a whole context.
+    tables = [[0] * batch.block_tables.shape[-1]] * len(cache.windows)
+    for cached_length, tokens in ((0, [0, 0]), *((length, [0]) for length in (2, *windows))):
         batch.clear()
-        batch.insert_sequence(tokens, [[0, 1, 2]] * len(cache.windows), cached_length=cached_length)
+        batch.insert_sequence(tokens, tables, cached_length=cached_length)
         batch.finalize()
         cache.start_pass()
         model(batch.token_ids, batch=batch)
@@ -164,6 +171,6 @@ def _why_no_kernel(layer: MultiPlatformOp, method: str, device: torch.device) ->
     if layer.delegates:
         return "it calls the layers inside it, which choose for themselves"
     platform = platform_for(device)
-    if any(hasattr(layer, name) for name in platform.methods):
+    if any(hasattr(layer, name) for name in platform.methods) or isinstance(layer, tuple(platform.layer_kernels)):
         return "its own forward_native overrides the inherited kernel"
     return f"PyTorch's operators; there is no other kernel for {platform.name}"

@@ -12,6 +12,7 @@ from modelzoo.layers.experts import Experts
 from modelzoo.layers.kv_cache import CacheWrite
 from modelzoo.layers.logits import Logprobs
 from modelzoo.layers.moe import TopKRouter
+from modelzoo.platforms import Platform
 from modelzoo.platforms.fused import FusedKernels
 from modelzoo.platforms.selection import switches
 from modelzoo.runtime import inspection
@@ -51,10 +52,11 @@ _Skipped = tuple[str, nn.Module, tuple[type, ...]]
 class Plan:
     """Called in place of `module`. It runs fused where that is sure to give the same result, and else calls it."""
 
-    def __init__(self, name: str, module: nn.Module, kernels: FusedKernels) -> None:
+    def __init__(self, name: str, module: nn.Module, platform: Platform) -> None:
         self.name = self.label = name
         self.module = module
-        self._kernels = kernels
+        self._platform = platform
+        self._kernels: Any = platform.fused_kernels()
         self._snapshot: inspection.Snapshot | None = None
         self._obstacle: str | None = None
         self._matrix: Tensor | None = None
@@ -94,6 +96,8 @@ class Plan:
                 return f"{name} is of class {f'{cls.__module__}.' if is_namesake else ''}{cls.__name__}"
             if reason := inspection.interception(module, patched) or _unusual_setting(module, self._kernels):
                 return f"{name} {reason}"
+            if isinstance(module, tuple(self._platform.layer_kernels)):
+                return f"{name} has a kernel of its own on {self._platform.name}"
         # By attribute, since a weight may have been turned into a buffer or a bare tensor.
         held = ((f"{name}.{key}", getattr(m, key, None)) for name, m, _ in skipped for key in _WEIGHT_NAMES)
         parameters = [(name, value) for name, value in held if isinstance(value, Tensor)]
@@ -111,8 +115,8 @@ class Plan:
 
 
 class BlockPlan(Plan):
-    def __init__(self, name: str, block: nn.Module, ropes: dict[str, nn.Module], kernels: FusedKernels) -> None:
-        super().__init__(name, block, kernels)
+    def __init__(self, name: str, block: nn.Module, ropes: dict[str, nn.Module], platform: Platform) -> None:
+        super().__init__(name, block, platform)
         self._ropes = ropes
         #: Whether nothing else holds the block's input, and whether its output is read only for the logits.
         self.owns_input = self.feeds_head_alone = False
@@ -140,8 +144,8 @@ class BlockPlan(Plan):
 
 
 class HeadPlan(Plan):
-    def __init__(self, prefix: str, owner: models.CausalLM, kernels: FusedKernels) -> None:
-        super().__init__(f"{prefix}logits_processor", owner.logits_processor, kernels)
+    def __init__(self, prefix: str, owner: models.CausalLM, platform: Platform) -> None:
+        super().__init__(f"{prefix}logits_processor", owner.logits_processor, platform)
         self.label, self._head = f"{prefix}lm_head", owner.lm_head
 
     def __call__(self, hidden: Tensor, head: nn.Module, batch: RaggedBatch) -> Tensor:
@@ -160,20 +164,22 @@ def obstacle_to_fusion(device: torch.device) -> str | None:
     return "the reference path is forced" if switches.native else inspection.global_interception(device)
 
 
-def plans_for(model: nn.Module, kernels: FusedKernels, *, unwatched: bool = False) -> dict[nn.Module, Any]:
-    """A plan for each block of the shared decoder and for the head, wherever in `model` they are.
+def plans_for(model: nn.Module, platform: Platform, *, unwatched: bool = False) -> dict[nn.Module, Any]:
+    """A plan for each block of the shared decoder and for the head, wherever in `model` they are, if `platform` fuses.
 
     `unwatched` promises that the model has no hook and no user code, and that its caller reads only the logits.
     """
     plans: dict[nn.Module, Any] = {}
+    if platform.fused_kernels() is None:
+        return plans
     for name, module in model.named_modules():
         prefix = f"{name}." if name else ""
         if isinstance(module, models.CausalLM):
-            plans[module.logits_processor] = HeadPlan(prefix, module, kernels)
+            plans[module.logits_processor] = HeadPlan(prefix, module, platform)
         elif isinstance(module, models.Decoder):
             ropes = {prefix + key: child for key, child in module.named_children() if key.startswith("rotary_emb")}
             for index, block in enumerate(module.layers):
-                plans[block] = BlockPlan(f"{prefix}layers.{index}", block, ropes, kernels)
+                plans[block] = BlockPlan(f"{prefix}layers.{index}", block, ropes, platform)
     if unwatched and isinstance(model, models.CausalLM):
         blocks = list(model.model.layers)
         for block in blocks:

@@ -149,7 +149,8 @@ def _is_borrowed(cls: type, name: str, member: Any) -> bool:
     member = getattr(member, "__func__", member)
     if name.startswith("__annotate") or isinstance(member, type) or not callable(member):
         return False
-    return getattr(member, "__qualname__", None) != f"{cls.__qualname__}.{name}"
+    sources = (name, "forward_cuda") if name in ("forward_hip", "forward_xpu") else (name,)
+    return getattr(member, "__qualname__", None) not in [f"{cls.__qualname__}.{source}" for source in sources]
 
 
 def _is_foreign(value: Any) -> bool:

@@ -196,11 +196,11 @@ class Runner:
         return self._sampler.choose(logits, positions[:rows], rules)
 
     def _forward(self) -> Any:
-        kernels = platform_for(self.pool.cache.device).fused_kernels()
+        platform = platform_for(self.pool.cache.device)
         unwatched = not self._survey.user_modules and self._survey.why_python_must_run() is None
-        if self._planned_for != (self._survey, kernels, unwatched):
-            self._plans = {} if kernels is None else plans_for(self.model, kernels, unwatched=unwatched)
-            self._planned_for = (self._survey, kernels, unwatched)
+        if self._planned_for != (self._survey, platform, unwatched):
+            self._plans = plans_for(self.model, platform, unwatched=unwatched)
+            self._planned_for = (self._survey, platform, unwatched)
         self.batch.plans = self._plans
         self.pool.cache.start_pass()
         return self.model(self.batch.token_ids, batch=self.batch)

@@ -89,6 +89,8 @@ class Draw(KernelOp):
         temperature = max(rules.temperature, _LOWEST_TEMPERATURE)
         return draw(logits, seeds, positions, temperature, _top_k(logits, rules), rules.top_p, rules.min_p, _UNIT)
 
+    forward_hip = forward_xpu = forward_cuda
+
     def decline_cpu(self, logits: Tensor, *args: Any, **kwargs: Any) -> str | None:
         return super().decline_cpu(logits)
 
@@ -103,7 +105,10 @@ def penalize(logits: Tensor, seen: Tensor, penalty: float) -> Tensor:
 
 
 def uniforms(seeds: Tensor, positions: Tensor) -> Tensor:
-    """Numbers in [0, 1) from SplitMix64, whose value at any position needs none of the earlier ones."""
+    """The first 31 bits of SplitMix64, whose value at any position needs none of the earlier ones.
+
+    They stay integers, because Ascend devices and many of Intel's have no fp64.
+    """
 
     def shifted(state: Tensor, bits: int) -> Tensor:
         return (state >> bits) & ((1 << (64 - bits)) - 1)  # PyTorch's integers are signed.
@@ -111,16 +116,16 @@ def uniforms(seeds: Tensor, positions: Tensor) -> Tensor:
     state = seeds + positions.long() * (0x9E3779B97F4A7C15 - 2**64)
     state = (state ^ shifted(state, 30)) * (0xBF58476D1CE4E5B9 - 2**64)
     state = (state ^ shifted(state, 27)) * (0x94D049BB133111EB - 2**64)
-    return shifted(state ^ shifted(state, 31), 11).double() * 2.0**-53
+    return shifted(state ^ shifted(state, 31), 33)
 
 
 def token_at(quantiles: Tensor, logits: Tensor, rules: Rules) -> Tensor:
-    """The token at each row's quantile of its filtered distribution."""
+    """The token at each row's quantile of its filtered distribution, given in units of `2**-31`."""
     # Subtracting the peak first keeps a tiny temperature from overflowing.
     weights = ((logits - logits.amax(-1, keepdim=True)) / max(rules.temperature, _LOWEST_TEMPERATURE)).exp_()
     cumulative = (weights * _UNIT).long().mul_(_kept(logits, weights, rules)).cumsum_(-1)
-    totals = cumulative[:, -1:]
-    targets = (quantiles[:, None] * totals).long().clamp_(max=totals - 1)
+    totals, quantiles = cumulative[:, -1:], quantiles[:, None]
+    targets = (totals >> 31) * quantiles + ((totals & 0x7FFFFFFF) * quantiles >> 31)  # In two parts, which fit 64 bits.
     return torch.searchsorted(cumulative, targets, right=True)[:, 0].clamp_(max=logits.shape[-1] - 1)
 
 

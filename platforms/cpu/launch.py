@@ -37,7 +37,7 @@ _TAGS = {
     torch.float16: FLOAT16_CODE << CODE_SHIFT,
     torch.float32: FLOAT32_CODE << CODE_SHIFT,
 }
-_NO_TAGS = dict.fromkeys((*_TAGS, torch.int32, torch.int64, torch.float64), 0)
+_NO_TAGS = dict.fromkeys((*_TAGS, torch.int32, torch.int64), 0)
 _POINTERS = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.float32: FLOAT32}
 _SCALARS = {int: (types.int64, "q"), bool: (types.int64, "q"), float: (types.float32, "f")}
 #: Fewer elements than this are not worth waking the other threads for.

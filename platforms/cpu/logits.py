@@ -95,7 +95,7 @@ def _sampling_kernel(
         units = 0
         for token in range(width):
             units += int(weights[token] * unit) if weights[token] >= min_p else 0
-        left, token = min(int(np.int64(quantiles[index]).view(np.float64) * units), units - 1), 0
+        left, token = (units >> 31) * quantiles[index] + ((units & 0x7FFFFFFF) * quantiles[index] >> 31), 0
         while token < width - 1:
             left -= int(weights[token] * unit) if weights[token] >= min_p else 0
             if left < 0:
@@ -108,7 +108,7 @@ def _sampling_kernel(
 def token_at(
     quantiles: Tensor, logits: Tensor, temperature: float, top_k: int | None, top_p: float, min_p: float, unit: float
 ) -> Tensor:
-    """The token at each row's quantile, given in fp64, with no sort. The likeliest token weighs `unit`."""
+    """The token at each row's quantile, given in units of `2**-31`, with no sort. The likeliest token weighs `unit`."""
     logits, (rows, width) = logits if logits.stride(-1) == 1 else logits.contiguous(), logits.shape
     quantiles, tokens = quantiles.expand(rows).contiguous(), empty(logits, (rows,), torch.int64)
     _sampling_kernel.launch(

@@ -4,16 +4,24 @@ This module does not import Triton; its submodules do, and layers import those o
 """
 
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
-_INSTALLED = find_spec("triton") is not None
+_SPEC = find_spec("triton")
+_INSTALLED = _SPEC is not None
+_TARGETS_INTEL = bool(_SPEC and _SPEC.origin and Path(_SPEC.origin).with_name("backends").joinpath("intel").is_dir())
 
 DTYPES: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16, torch.float32)
 MAX_HEAD_DIM = 256
 #: A row and its share of the weight's gradient must fit in registers.
 MAX_NORM_BACKWARD_WIDTH = 16384
+
+
+def why_not_for_intel() -> str | None:
+    """The plain `triton` distribution has no back end for Intel's GPUs, and overwrites the one that has."""
+    return None if _TARGETS_INTEL else "Triton for Intel GPUs (triton-xpu) is not installed"
 
 
 def why_unusable(*inputs: object) -> str | None:

@@ -8,8 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from modelzoo.platforms.triton.launch import await_inputs, ceil_div, launch, operator, power_of_two, target_of
+from modelzoo.platforms.triton.launch import await_inputs, ceil_div, launch, operator, power_of_two
 from modelzoo.platforms.triton.online_softmax import LOG2_E, log2_scores, sees
+from modelzoo.platforms.triton.target import target_of
 
 
 @triton.jit

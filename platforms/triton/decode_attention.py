@@ -12,7 +12,6 @@ from torch import Tensor
 from modelzoo.platforms.fused import NewToken, Pages
 from modelzoo.platforms.triton.functions import tanh
 from modelzoo.platforms.triton.launch import (
-    Target,
     ceil_div,
     clamp,
     is_last_to_arrive,
@@ -20,7 +19,6 @@ from modelzoo.platforms.triton.launch import (
     operator,
     power_of_two,
     release_dependents,
-    target_of,
     unit_stride,
     wait_for_inputs,
 )
@@ -34,6 +32,7 @@ from modelzoo.platforms.triton.online_softmax import (
     log2_scores,
     normalized,
 )
+from modelzoo.platforms.triton.target import Target, target_of
 
 #: The query heads of one KV head share a matrix tile, which has at least this many rows.
 _HEAD_TILE = 16

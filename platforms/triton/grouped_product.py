@@ -9,17 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from modelzoo.platforms.triton.functions import finish
-from modelzoo.platforms.triton.launch import (
-    Target,
-    await_inputs,
-    ceil_div,
-    clamp,
-    launch,
-    operator,
-    power_of_two,
-    target_of,
-    tiles_of,
-)
+from modelzoo.platforms.triton.launch import await_inputs, ceil_div, clamp, launch, operator, power_of_two, tiles_of
+from modelzoo.platforms.triton.target import Target, target_of
 
 _TALL = tl.constexpr(128)
 

@@ -1,47 +1,24 @@
-"""What every kernel's launch shares: the device's traits, dependent launch, and the way through `torch.compile`."""
+"""What every kernel's launch shares: dependent launch, tiles, and the way through `torch.compile`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache, wraps
+from contextlib import suppress
+from functools import wraps
 from typing import Any, ParamSpec
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from modelzoo.platforms.tracing import is_traced
 from modelzoo.platforms.triton.direct import launch_directly
+from modelzoo.platforms.triton.target import target_of
+
+with suppress(ImportError):  # Another vendor's build of Triton may lack them, and never compiles a call of them.
+    from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 P = ParamSpec("P")
-
-
-@dataclass(frozen=True)
-class Target:
-    """The traits of a device that tile sizes and launch options depend on. The defaults suit any GPU."""
-
-    multiprocessors: int = 64
-    shared_memory: int = 64 * 1024
-    #: Programmatic dependent launch, on NVIDIA Hopper and later: a kernel is set up while the one before it runs.
-    dependent_launch: bool = False
-    #: Whether a copy engine moves whole tiles to and from shared memory, as on NVIDIA Hopper and later.
-    tile_copies: bool = False
-    #: On NVIDIA, where `launch_directly` knows everything that Triton compiles a kernel for.
-    direct_launch: bool = False
-
-
-@cache
-def target_of(device: torch.device) -> Target:
-    if device.type != "cuda":
-        return Target()
-    properties: Any = torch.cuda.get_device_properties(device)
-    if torch.version.hip:
-        return Target(properties.multi_processor_count)
-    sizes = (properties.multi_processor_count, properties.shared_memory_per_block_optin)
-    is_hopper = properties.major >= 9
-    return Target(*sizes, is_hopper, is_hopper, direct_launch=not triton.knobs.runtime.interpret)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, /, *args: object, **options: object) -> None:
@@ -59,7 +36,7 @@ def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, /, *args: object, 
     if target.direct_launch:
         launch_directly(kernel, grid, (first, *args), options)
     else:
-        kernel[grid](first, *args, **options)
+        kernel[grid](first, *args, **target.fitted(options))
 
 
 @triton.jit

@@ -5,8 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from modelzoo.platforms.triton.launch import await_inputs, ceil_div, clamp, launch, operator, power_of_two, target_of
+from modelzoo.platforms.triton.launch import await_inputs, ceil_div, clamp, launch, operator, power_of_two
 from modelzoo.platforms.triton.norm import load_sum
+from modelzoo.platforms.triton.target import target_of
 
 
 @triton.jit(do_not_specialize=["num_rows"])

@@ -6,17 +6,16 @@ import triton.language as tl
 from torch import Tensor
 
 from modelzoo.platforms.triton.launch import (
-    Target,
     await_inputs,
     ceil_div,
     launch,
     operator,
     power_of_two,
-    target_of,
     tiles_of,
     unit_stride,
 )
 from modelzoo.platforms.triton.online_softmax import NO_SCORE, attend_range, log2_mass, normalized
+from modelzoo.platforms.triton.target import Target, target_of
 
 _MAX_PACKED_HEADS = 8
 

@@ -14,18 +14,10 @@ from torch import Tensor
 
 from modelzoo.platforms.fused import Norm, Routing, product_shape
 from modelzoo.platforms.triton.functions import finish
-from modelzoo.platforms.triton.launch import (
-    Target,
-    ceil_div,
-    clamp,
-    launch,
-    power_of_two,
-    release_dependents,
-    target_of,
-    wait_for_inputs,
-)
+from modelzoo.platforms.triton.launch import ceil_div, clamp, launch, power_of_two, release_dependents, wait_for_inputs
 from modelzoo.platforms.triton.norm import normed
 from modelzoo.platforms.triton.tall_product import tall_product
+from modelzoo.platforms.triton.target import Target, target_of
 
 _MAX_ROWS = 32
 #: A thread loads this many neighbouring values at once, and so can sum them without any other thread.

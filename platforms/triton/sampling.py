@@ -111,11 +111,11 @@ def _whole_weights(
 
 @triton.jit
 def _uniform(seed: tl.tensor, position: tl.tensor) -> tl.tensor:
-    """SplitMix64."""
+    """The first 31 bits of SplitMix64."""
     state = seed.to(tl.uint64) + position.to(tl.uint64) * 0x9E3779B97F4A7C15
     state = (state ^ (state >> 30)) * 0xBF58476D1CE4E5B9
     state = (state ^ (state >> 27)) * 0x94D049BB133111EB
-    return ((state ^ (state >> 31)) >> 11).to(tl.float64) * 2.0**-53
+    return ((state ^ (state >> 31)) >> 33).to(tl.int64)
 
 
 @triton.jit
@@ -150,7 +150,7 @@ def _draw_kernel(
         mass = tl.load(masses + lanes, lanes < tiles, other=0, cache_modifier=".cg")
         total = tl.sum(mass)
         uniform = _uniform(tl.load(seeds + row), tl.load(positions + row))
-        target = tl.minimum((uniform * total.to(tl.float64)).to(tl.int64), total - 1)
+        target = (total >> 31) * uniform + ((total & 0x7FFFFFFF) * uniform >> 31)
         passed = tl.cumsum(mass) <= target
         first = tl.sum(passed.to(tl.int32)) * TILE
         weights = _whole_weights(logits, first + columns, likeliest, floors, temperature, min_p, WIDTH, UNIT)

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from modelzoo.platforms.triton.activation import gated_activation
 from modelzoo.platforms.triton.functions import finish
-from modelzoo.platforms.triton.launch import await_inputs, ceil_div, launch, target_of, tiles_of
+from modelzoo.platforms.triton.launch import await_inputs, ceil_div, launch, tiles_of
+from modelzoo.platforms.triton.target import target_of
 
 _ROW_TILE, _OUTPUT_TILE, _INPUT_TILE = 128, 128, 64
 #: So many row tiles take each tile of weights in turn, while it is in the cache.

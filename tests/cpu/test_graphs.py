@@ -8,11 +8,11 @@ import torch
 
 import modelzoo
 from modelzoo import Engine
+from modelzoo.conformance.families import FAMILY_OPTIONS
 from modelzoo.layers import RMSNorm
 from modelzoo.platforms import cpu_graphs, platform_for
 from modelzoo.platforms.cpu import replay
 from tests import families
-from tests.families import FAMILIES
 from tests.support import ROPE_SCHEMES, random_prompts, threads
 
 SAMPLED = {"temperature": 0.9, "top_p": 0.9, "seed": 0, "repetition_penalty": 1.2}
@@ -35,7 +35,7 @@ def assert_same_without_graphs(model, prompts, **options):
         assert actual == Engine(model, block_size=4).generate(prompts, **options)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILY_OPTIONS)
 @pytest.mark.parametrize("options", [{}, SAMPLED], ids=["greedy", "sampled"])
 def test_every_family(replays, family, options):
     assert_same_without_graphs(tiny_model(family), random_prompts(1, 9, 30), max_new_tokens=[20, 6, 12], **options)

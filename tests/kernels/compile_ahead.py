@@ -1,10 +1,15 @@
 """Compiles every kernel for a GPU that need not be present, and prints what each needs as JSON.
 
-It runs as its own process, because kernels defined under Triton's interpreter cannot be compiled.
+    python -m tests.kernels.compile_ahead gfx942 [--every-size]
+
+Published shapes run on the meta device, and each configuration that they launch is compiled: at the first size that
+selects it or, with `--every-size`, at all of them. It runs as its own process, because kernels defined under Triton's
+interpreter cannot be compiled.
 """
 
 import json
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -13,124 +18,119 @@ from triton.backends.compiler import GPUTarget
 
 import modelzoo
 from benchmarks.shapes import SHAPES
-from modelzoo.layers import (
-    Attention,
-    GeluAndMul,
-    LayerNorm,
-    MoE,
-    PaddedBatch,
-    PagedKVCache,
-    RaggedBatch,
-    RMSNorm,
-    RotaryEmbedding,
-    SiluAndMul,
-    TokenAttention,
-)
-from modelzoo.layers.logits import Logprobs
+from modelzoo import layers
+from modelzoo.conformance.inputs import Inputs
+from modelzoo.conformance.layer_cases import LAYER_CASES
 from modelzoo.platforms import current_platform, strict, use_platform
-from modelzoo.platforms.triton import launch
+from modelzoo.platforms import triton as kernel_set
+from modelzoo.platforms.triton import target
 from modelzoo.runtime.advance import Advance
 from modelzoo.runtime.fusion import plans_for
 from modelzoo.runtime.options import Rules
-from modelzoo.runtime.sampler import Draw
-from tests.support import InterpreterPlatform, decode_batch
+from modelzoo.runtime.runner import empty_cache_for
+from modelzoo.runtime.sampler import Sampler
+from tests.support import posing_as
 
-TARGETS = {
-    "sm_90": (GPUTarget("cuda", 90, 32), launch.Target(132, 232448, dependent_launch=True, tile_copies=True)),
-    "sm_86": (GPUTarget("cuda", 86, 32), launch.Target(82, 101376)),
-    "gfx942": (GPUTarget("hip", "gfx942", 64), launch.Target(304)),
-}
+META = torch.device("meta")
 
 
-def attend(layer, dtype):
-    cache = PagedKVCache([layer], 4, device="cpu", dtype=dtype)
-    batch = RaggedBatch(cache, 8, 3, 32)
-    batch.insert_sequence([0], [[0]])
-    batch.insert_sequence([0, 0], [[2]], cached_length=1)
-    batch.insert_sequence([0, 0], [[1]])
-    batch.finalize()
-    q, k = (torch.zeros(5, heads, layer.head_dim, dtype=dtype) for heads in (layer.num_heads, layer.num_kv_heads))
-    layer(q, k, k, batch)
-    return q[None], k[None], k[None]
-
-
-def decode_fused():
-    """Published shapes, cut to one block, so that the tiles are those of real models."""
-    small = {
-        "num_hidden_layers": 1,
-        "vocab_size": 2048,
-        "pad_token_id": None,
-        "bos_token_id": None,
-        "eos_token_id": None,
-    }
-    for shape, changes, sizes in (
-        ("Llama-3.2-1B", {}, (1, 8, 32, 256)),
-        ("gemma-3-1b", {"final_logit_softcapping": 30.0}, (1, 33)),
-        ("Qwen1.5-MoE-A2.7B", {"num_experts": 6}, (1,)),
-    ):
-        model = modelzoo.from_config(SHAPES[shape] | small | changes, device="meta", dtype=torch.bfloat16)
-        model.to_empty(device="cpu")
-        for rows in sizes:
-            batch = decode_batch(model, [0] * rows)
-            batch.plans = plans_for(model, current_platform().fused_kernels())
-            logits = model(batch.token_ids, batch=batch).logits
-    tokens = Draw()(logits, torch.zeros(1, dtype=torch.int64), batch.positions, Rules(0.7, 5, 0.9, 0.1, 1.0))
-    Advance()(torch.zeros(1), tokens, batch)
-
-
-def run_every_kernel():
-    x = torch.zeros(3, 4096, dtype=torch.bfloat16)
-    with torch.enable_grad():
-        tracked = x.clone().requires_grad_()
-        heads = tracked.view(1, 3, 16, 256)
-        experts = MoE(64, 128, 8, 2).bfloat16()
-        outputs = [
-            RMSNorm(4096, cast_x_before_out_mul=True)(tracked, x, x)[0],
-            LayerNorm(4096)(tracked),
-            Logprobs()(tracked, torch.zeros(3, dtype=torch.int64))[0],
-            Attention(16, 16, 256, soft_cap=50.0)(heads, heads, heads),
-            Attention(32, 32, 128, sliding_window=2)(
-                *[heads.view(1, 3, 32, 128)] * 3, PaddedBatch(x[None, :, 0].int())
-            ),
-            *(experts(tracked.view(-1, 64)[:tokens].repeat(2, 1)[1:]) for tokens in (1, 4, 32, 192)),
-        ]
-        torch.autograd.grad(sum(output.sum() for output in outputs), tracked)
-    LayerNorm(20000)(torch.zeros(2, 20000))
-    for activation in (SiluAndMul(), GeluAndMul(), GeluAndMul("tanh")):
-        activation(x)
-    for rope in (RotaryEmbedding(128), RotaryEmbedding(128, rotary_dim=48, interleaved=True)):
-        rope(x.view(3, 32, 128), x.view(3, 32, 128), *rope.cos_sin(torch.arange(3)))
-    decode_fused()
-    attend(TokenAttention(8, 2, 128), torch.float16)
-    attend(Attention(32, 8, 128), torch.bfloat16)
-    attend(Attention(2, 2, 256), torch.float32)
-    attend(Attention(8, 4, 256, sliding_window=4096, soft_cap=50.0), torch.bfloat16)
-    layer = Attention(9, 3, 64)
-    layer(*attend(layer, torch.bfloat16), PaddedBatch(torch.zeros(1, 5, dtype=torch.int32)))
-
-
-def main(name):
-    gpu, target = TARGETS[name]
-    driver = SimpleNamespace(
-        get_current_target=lambda: gpu, get_current_device=lambda: 0, get_current_stream=lambda _: 0
+def nvidia(major, multiprocessors, shared_memory):
+    properties = SimpleNamespace(
+        major=major, multi_processor_count=multiprocessors, shared_memory_per_block_optin=shared_memory
     )
-    triton.runtime.driver.set_active(driver)
-    launch.Target = lambda: target
-    torch.Tensor.new_empty = torch.Tensor.new_zeros  # No kernel runs, and some results are used as indices.
-    needs = []
+    return replace(target.Target.nvidia(properties), direct_launch=False)
+
+
+H100, A100, RTX_3090 = nvidia(9, 132, 232448), nvidia(8, 108, 166912), nvidia(8, 82, 101376)
+MI300X = target.Target.amd(SimpleNamespace(multi_processor_count=304, warp_size=64))
+#: The platform, Triton's target, and its cards. Triton's wheel has no compiler for Intel, whose launches are listed.
+TARGETS = {
+    "sm_90": ("cuda", GPUTarget("cuda", 90, 32), [H100]),
+    "sm_80": ("cuda", GPUTarget("cuda", 80, 32), [A100, RTX_3090]),
+    "gfx942": ("hip", GPUTarget("hip", "gfx942", 64), [MI300X]),
+    "intel": ("xpu", None, [target.Target.intel(SimpleNamespace(gpu_subslice_count=64))]),
+}
+#: A model's own numbers. Where one decides a tile or a stage count, that is a constant of its own.
+SIZES = {
+    "INPUTS", "OUTPUTS", "WIDTH", "VARIANCE_WIDTH", "HEADS", "Q_HEADS", "K_HEADS", "KV_HEADS", "NUM_HEADS", "GROUP",
+    "EXPERTS", "TILES", "WINDOW", "NORM_OFFSET", "WEIGHT_OFFSET", "Q_OFFSET", "K_OFFSET", "ACTIVATION", "INPUT_STRIDE",
+    "OUTPUT_STRIDE",
+}  # fmt: skip
+#: Each sequence's cached and new tokens: a step with prompts, and decode steps of each class of sizes.
+STEPS = ([(9, 1), (40, 100), (0, 4000)], *([(9, 1)] * rows for rows in (1, 8, 16, 32, 256)))
+
+
+def serve(shape):
+    fields = SHAPES[shape].get("text_config", SHAPES[shape])
+    fields = {name: value for name, value in fields.items() if name != "layer_types"} | {"num_hidden_layers": 1}
+    model = modelzoo.from_config(fields, device=META, dtype=torch.bfloat16)
+    cache, sampler = empty_cache_for(model, 16, num_blocks=1), Sampler(META, 256)
+    for spans in STEPS:
+        batch = layers.RaggedBatch(cache, 8192, 256, 4096)
+        for cached, new in spans:
+            batch.insert_sequence([0] * new, [[0] * 256], cached_length=cached)
+        batch.finalize()
+        batch.plans = plans_for(model, current_platform())
+        logits = model(batch.token_ids, batch=batch).logits
+    tokens, logprobs = sampler.choose(logits, batch.positions, Rules(0.7, 5, 0.9, 0.1, 1.0))
+    Advance()(logprobs, tokens, batch)
+    return model
+
+
+def train(model):
+    """Packed documents, whose attention no back end leaves to PyTorch."""
+    ids = torch.zeros(1, 4096, dtype=torch.long, device=META)
+    with torch.enable_grad():
+        model(ids, position_ids=ids, labels=ids).loss.backward()
+
+
+def run_what_no_published_shape_does():
+    for case in LAYER_CASES:
+        if case.name.startswith(("LayerNorm", "TokenAttention, ", "RotaryEmbedding, ", "RMSNorm, every")):
+            call = case.build(Inputs(torch.device("cpu"), torch.float16))
+            call.layer.to(META)(*(arg.to(META) if isinstance(arg, torch.Tensor) else arg for arg in call.args))
+    layers.LayerNorm(20000).to(META)(torch.zeros(2, 20000, device=META))
+    layer, inputs = layers.Attention(2, 2, 256), Inputs(META, torch.float32)
+    batch = layers.RaggedBatch(layers.PagedKVCache([layer], 1, device=META), 3, 2, 16)
+    batch.insert_sequence([0], [[0]])
+    batch.insert_sequence([0, 0], [[0]], cached_length=1)
+    batch.finalize()
+    layer(*inputs.heads(layer, 3), batch)
+
+
+def main(name, every_size=False):
+    platform, gpu, cards = TARGETS[name]
+    triton.runtime.driver.set_active(
+        SimpleNamespace(get_current_target=lambda: gpu, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
+    )
+    kernel_set._TARGETS_INTEL = True
+    torch.is_autocast_enabled = lambda _: False  # It refuses the meta device.
+    launches = {}
 
     def compile_only(kernel, grid):
-        def call(*args, **kwargs):
-            built = kernel.warmup(*args, grid=grid, **kwargs).metadata
-            needs.append({"kernel": built.name, "shared": built.shared, "threads": built.num_warps * gpu.warp_size})
+        def call(*args, **options):
+            operands = [getattr(arg, "dtype", None) for arg in args]
+            settings = {name: value for name, value in options.items() if every_size or name not in SIZES}
+            if (key := repr((kernel.fn.__name__, operands, settings))) not in launches:
+                needs = {"kernel": kernel.fn.__name__, "options": sorted(options.keys() - set(kernel.arg_names))}
+                if gpu is not None:
+                    built = kernel.warmup(*args, grid=grid, **options).metadata
+                    needs |= {"shared": built.shared, "threads": built.num_warps * gpu.warp_size}
+                launches[key] = needs | {"constants": repr(options)}
+            launches[key]["shared_limit"] = target.target_of(META).shared_memory  # The smallest card comes last.
 
         return call
 
     triton.JITFunction.__getitem__ = compile_only
-    with use_platform(InterpreterPlatform()), strict(), torch.no_grad():
-        run_every_kernel()
-    print(json.dumps({"shared_limit": target.shared_memory, "kernels": needs}))
+    for card in cards:
+        target._detect = lambda _, card=card: card
+        target.target_of.cache_clear()
+        with use_platform(posing_as(platform, "meta")), strict(), torch.no_grad():
+            for shape in SHAPES:
+                train(serve(shape))
+            run_what_no_published_shape_does()
+    print(json.dumps(list(launches.values())))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1], "--every-size" in sys.argv)

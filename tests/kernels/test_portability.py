@@ -8,19 +8,23 @@ from pathlib import Path
 import pytest
 
 import modelzoo.platforms.triton
+from tests.support import ROOT
 
 
-@pytest.mark.parametrize("target", ["sm_90", "sm_86", "gfx942"])
+@pytest.mark.parametrize("target", ["sm_90", "sm_80", "gfx942", "intel"])
 def test_every_kernel_compiles_within_the_targets_limits(target):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.kernels.compile_ahead", target]
-    result = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    result = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
-    report = json.loads(result.stdout)
+    launches = json.loads(result.stdout)
 
     sources = "".join(file.read_text() for file in Path(modelzoo.platforms.triton.__file__).parent.glob("*.py"))
     kernels = set(re.findall(r"def (_\w+_kernel)\(", sources))
     needs_copy_engine = set() if target == "sm_90" else {"_gated_product_kernel"}
-    assert {needs["kernel"] for needs in report["kernels"]} == kernels - needs_copy_engine
-    for needs in report["kernels"]:
-        assert needs["shared"] <= report["shared_limit"] and needs["threads"] <= 1024, needs
+    assert {needs["kernel"] for needs in launches} == kernels - needs_copy_engine
+    hoppers_own = {"launch_pdl", "maxnreg"} if target == "sm_90" else set()
+    assert {option for needs in launches for option in needs["options"]} == {"num_warps", "num_stages"} | hoppers_own
+    if target != "intel":
+        for needs in launches:
+            assert needs["shared"] <= needs["shared_limit"] and needs["threads"] <= 1024, needs

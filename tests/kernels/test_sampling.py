@@ -62,5 +62,5 @@ def test_a_real_vocabulary(dtype):
 def test_the_random_numbers_are_splitmix64s_and_even():
     positions = torch.arange(1, 100_001, device=DEVICE)
     numbers = uniforms(torch.zeros_like(positions), positions)
-    assert float(numbers[0]) == (0xE220A8397B1DCDAF >> 11) / 2**53
-    assert (numbers.float().histc(10, 0, 1) - 10_000).abs().max() < 400
+    assert int(numbers[0]) == 0xE220A8397B1DCDAF >> 33
+    assert (numbers.float().histc(10, 0, 2**31) - 10_000).abs().max() < 400

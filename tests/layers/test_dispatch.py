@@ -2,10 +2,7 @@
 
 import copy
 import gc
-import os
 import pickle
-import subprocess
-import sys
 import threading
 import weakref
 
@@ -30,18 +27,22 @@ from modelzoo.layers import (
     kernel,
 )
 from modelzoo.platforms import Platform, current_platform, strict, use_platform
-from modelzoo.platforms.builtin import BUILTIN_PLATFORMS, CpuPlatform
 from tests.families import fields_of
-from tests.support import DEVICE, TINY, assert_close, native, noisy, packed_qkv, paged_batch, randn
+from tests.support import (
+    DEVICE,
+    TINY,
+    assert_close,
+    install_stub,
+    native,
+    noisy,
+    packed_qkv,
+    paged_batch,
+    posing_as,
+    randn,
+    run_python,
+)
 
 X = torch.ones(2)
-
-
-def posing_as(name):
-    """A built-in platform's choice of methods, applied to CPU tensors."""
-    platform = CpuPlatform()
-    platform.methods = next(builtin.methods for builtin in BUILTIN_PLATFORMS if builtin.name == name)
-    return use_platform(platform)
 
 
 def op_with(*names, base=MultiPlatformOp, label=""):
@@ -62,15 +63,10 @@ class DoubledInBoth(Doubled):
         return 2 * super().forward_cuda(x)
 
 
-def run_python(code, **environment):
-    command = [sys.executable, "-c", code]
-    return subprocess.run(command, env={**os.environ, **environment}, capture_output=True, text=True)
-
-
 class TestASubclassesArithmeticAlwaysRuns:
     @pytest.mark.parametrize("name", ["cuda", "hip", "npu", "xpu", "cpu"])
     def test_on_each_platform(self, name):
-        with posing_as(name):
+        with use_platform(posing_as(name, "cpu")):
             assert Everywhere()(X) == name
             assert op_with("native")()(X) == "native"
             assert op_with("native", base=Everywhere, label="own ")()(X) == "own native"
@@ -78,7 +74,7 @@ class TestASubclassesArithmeticAlwaysRuns:
             assert op_with(name, base=Everywhere, label="own ")()(X) == f"own {name}"
 
     def test_hip_takes_the_nearest_cuda_method(self):
-        with posing_as("hip"):
+        with use_platform(posing_as("hip", "cpu")):
             assert op_with("native", "cuda")()(X) == "cuda"
             assert op_with("cuda", base=Everywhere, label="own ")()(X) == "own cuda"
 
@@ -361,10 +357,7 @@ class TestPlatforms:
             "class Acme(CpuPlatform):\n"
             "    name, methods = 'acme', ('forward_acme',)\n"
         )
-        metadata = tmp_path / "acme-1.dist-info"
-        metadata.mkdir()
-        (metadata / "METADATA").write_text("Name: acme\nVersion: 1\n")
-        (metadata / "entry_points.txt").write_text("[modelzoo.platforms]\nacme = acme:Acme\nbad = absent:Thing\n")
+        install_stub(tmp_path, "[modelzoo.platforms]\nacme = acme:Acme\nbad = absent:Thing\n")
         result = run_python(
             f"import sys, torch; sys.path.append({str(tmp_path)!r}); from modelzoo.layers import RMSNorm\n"
             "class Norm(RMSNorm):\n"

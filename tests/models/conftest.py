@@ -2,7 +2,8 @@ import functools
 
 import pytest
 
-from tests.families import FAMILIES, save_family
+from modelzoo.conformance.families import FAMILY_OPTIONS
+from tests.families import save_family
 
 
 @pytest.fixture(scope="session")
@@ -10,7 +11,7 @@ def checkpoint_of(tmp_path_factory):
     return functools.cache(lambda family: save_family(tmp_path_factory.mktemp(family), family))
 
 
-@pytest.fixture(params=FAMILIES)
+@pytest.fixture(params=FAMILY_OPTIONS)
 def family(request):
     return request.param
 

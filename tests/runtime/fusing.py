@@ -39,7 +39,7 @@ def step(model, cached_lengths, *, fuse, pad_to=None, block_size=16):
     torch.manual_seed(1)
     batch = decode_batch(model, cached_lengths, pad_to, block_size)
     if fuse:
-        batch.plans = fusion.plans_for(model, current_platform().fused_kernels())
+        batch.plans = fusion.plans_for(model, current_platform())
     logits = (model if fuse else functools.partial(native, model))(batch.token_ids, batch=batch).logits
     assert logits.isfinite().all() and not batch.counters.any()
     return [logits[: len(cached_lengths)], *cache_tensors(model, batch)]

@@ -2,7 +2,7 @@ import torch
 
 import modelzoo
 from modelzoo.layers import RMSNorm, TokenAttention
-from modelzoo.platforms import use_platform
+from modelzoo.platforms import current_platform, use_platform
 from tests.models.test_parts import GatedNorm
 from tests.support import DEVICE, TINY, ids_tensor, randn
 
@@ -13,7 +13,7 @@ def choices(explanation):
 
 def test_a_stock_model_has_no_fallback(model, triton_platform):
     explanation = modelzoo.explain(model)
-    kernels = {choice.layer for choice in explanation.layers if choice.method == "forward_cuda"}
+    kernels = {choice.layer for choice in explanation.layers if choice.method == current_platform().methods[0]}
     assert kernels >= {"RMSNorm", "RotaryEmbedding", "Attention", "CacheWrite", "SiluAndMul"}
     assert not explanation.fallbacks
     assert "model.layers.*.input_layernorm (2)" in str(explanation)
@@ -36,5 +36,6 @@ def test_it_says_why_a_kernel_does_not_run(tiny, model, triton_platform):
 @torch.no_grad()
 def test_a_lone_layer_and_a_meta_model(triton_platform):
     norm = RMSNorm(4).to(DEVICE)
-    assert [modelzoo.explain(norm, *args).layers[0].method for args in ((), (randn(4),))] == ["forward_cuda"] * 2
+    methods = {modelzoo.explain(norm, *args).layers[0].method for args in ((), (randn(4),))}
+    assert methods == {current_platform().methods[0]}
     assert "on meta" in str(modelzoo.explain(modelzoo.from_config(TINY, device="meta")))

@@ -7,12 +7,13 @@ from torch import nn
 import modelzoo
 from benchmarks.shapes import SHAPES
 from modelzoo import Engine
+from modelzoo.conformance.families import FAMILY_OPTIONS
 from modelzoo.layers import LayerNorm, RotaryEmbedding
 from modelzoo.platforms import current_platform, use_platform
 from modelzoo.runtime import fusion
 from modelzoo.runtime.options import Rules
 from modelzoo.runtime.sampler import Sampler
-from tests.families import FAMILIES, tiny_model
+from tests.families import tiny_model
 from tests.runtime.fusing import assert_same_step, check, step
 from tests.runtime.fusing import fused as fused
 from tests.support import (
@@ -25,12 +26,12 @@ from tests.support import (
 )
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILY_OPTIONS)
 @pytest.mark.parametrize("dtype", DTYPES if ON_GPU else [torch.float32], ids=str)
 @pytest.mark.parametrize(("cached_lengths", "pad_to"), [([6], None), ([0, 17, 3], 4)], ids=["one", "several"])
 def test_every_family_is_fused_and_agrees_with_its_modules(fused, family, dtype, cached_lengths, pad_to):
     model = tiny_model(family, dtype)
-    assert not any(plan.obstacle() for plan in fusion.plans_for(model, current_platform().fused_kernels()).values())
+    assert not any(plan.obstacle() for plan in fusion.plans_for(model, current_platform()).values())
     assert_same_step(model, cached_lengths, pad_to=pad_to)
     assert fused == {0, 1}
 
@@ -50,7 +51,7 @@ def test_long_contexts_are_split_and_merged(fused, changes):
     assert fused
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILY_OPTIONS)
 def test_prefills_and_mixed_steps_are_fused_too(fused, family):
     model, prompts = tiny_model(family, num_hidden_layers=2 if ON_GPU else 1), random_prompts(3, 45)
     engine = Engine(model, max_batch_tokens=40)
@@ -115,7 +116,7 @@ def test_ten_thousand_replays_give_identical_bits(shape, cached_lengths):
     """The tiny model's kernels all fit on the device at once, which gives a race its best chance."""
     model = published(shape) if shape else tiny_model("qwen2_moe", torch.bfloat16)
     batch, sampler = decode_batch(model, cached_lengths), Sampler(model.device, len(cached_lengths))
-    batch.plans = fusion.plans_for(model, current_platform().fused_kernels())
+    batch.plans = fusion.plans_for(model, current_platform())
 
     def run():
         logits = model(batch.token_ids, batch=batch).logits

@@ -47,7 +47,7 @@ def test_draws_have_transformers_distribution(options):
         expected = WARPERS[name](value)(None, expected)
     expected = expected.softmax(-1)[0]
     # Evenly spread numbers, with both ends of the range, give each token its share to within a draw or two.
-    uniforms = torch.linspace(0, 1 - 2**-53, draws, dtype=torch.float64, device=DEVICE)
+    uniforms = torch.arange(draws, device=DEVICE) * (2**31 - 1) // (draws - 1)
     shares = token_at(uniforms, logits.expand(draws, -1), resolve(options, {}, 1).rules).bincount(minlength=300) / draws
     torch.testing.assert_close(shares, expected, atol=2.5 / draws, rtol=0)
     assert not shares[expected == 0].any()

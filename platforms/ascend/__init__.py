@@ -1,0 +1,27 @@
+"""Ascend's operators on plain tensors, each beside its limits, which are those of the Atlas A2 and A3.
+
+This module does not import torch_npu; its submodules do, and layers import those only on that platform.
+"""
+
+import torch
+from torch import Tensor, nn
+
+DTYPES: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16, torch.float32)
+#: The one size that paged attention takes in every release of CANN.
+BLOCK_SIZE = 128
+
+
+def why_unusable(*inputs: object) -> str | None:
+    """The reason that no operator takes the floating-point tensors among `inputs`, if there is one."""
+    if torch.compiler.is_compiling():
+        return "torch.compile is following PyTorch's operators"
+    for tensor in inputs:
+        if not isinstance(tensor, Tensor):
+            continue
+        if tensor.dtype not in DTYPES:
+            return f"Ascend's operators do not take {tensor.dtype}"
+        if not tensor.numel() or not tensor.ndim:
+            return "Ascend's operators take no empty tensor or scalar"
+        if type(tensor) not in (Tensor, nn.Parameter):
+            return "Ascend's operators take only plain tensors"
+    return None

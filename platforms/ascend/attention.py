@@ -1,0 +1,65 @@
+"""Ascend's cache write, and its attention over packed sequences."""
+
+import torch
+import torch_npu
+from torch import Tensor
+
+from modelzoo.platforms.ascend import BLOCK_SIZE
+from modelzoo.platforms.ascend.step import Step
+
+#: Which others the packed layout takes varies with the release of CANN.
+_HEAD_DIMS = (64, 128)
+_MAX_HEADS, _MAX_GROUP, _MAX_SEQUENCES = 256, 64, 4096
+#: Causal, with the queries at the end of the keys.
+_BOTTOM_RIGHT = 3
+
+
+def write_cache(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, slots: Tensor, block_size: int) -> None:
+    """Store the first rows, one for each of `slots`. The operator has no slot that means nowhere."""
+    k, v = (new[: len(slots)].to(keys.dtype).contiguous() for new in (k, v))
+    caches = (stored.unflatten(0, (-1, block_size)) for stored in (keys, values))
+    torch_npu.npu_scatter_pa_kv_cache(k, v, *caches, slots, cache_mode="Norm")
+
+
+def why_not_attend(q: Tensor, kv_heads: int, step: Step, soft_cap: float | None, window: int | None) -> str | None:
+    heads, head_dim = q.shape[-2:]
+    if q.dtype == torch.float32:
+        return "Ascend's attention takes only float16 and bfloat16"
+    if soft_cap is not None:
+        return "Ascend's attention has no soft cap"
+    if head_dim not in _HEAD_DIMS:
+        return f"Ascend's attention takes heads of 64 or 128 features, not {head_dim}"
+    # The vendor documents its window as ignored for single queries.
+    if window is not None and step.longest > window:
+        return "a sequence is longer than the sliding window"
+    if heads > _MAX_HEADS or heads > _MAX_GROUP * kv_heads:
+        return f"Ascend's attention takes up to {_MAX_HEADS} heads, and {_MAX_GROUP} for each key"
+    if not 0 < len(step.ends) <= _MAX_SEQUENCES:
+        return f"Ascend's attention takes from 1 to {_MAX_SEQUENCES} sequences"
+    return None
+
+
+def attend(q: Tensor, keys: Tensor, values: Tensor, step: Step, scale: float, group: int | None = None) -> Tensor:
+    """Attend over the cache of that `group` or, with none, over the step's own keys. Padding rows give zeros."""
+    rows, kv_heads = step.ends[-1], keys.shape[1]
+    if group is None:
+        keys, values = keys[:rows].contiguous(), values[:rows].contiguous()
+        context: dict[str, object] = {"actual_seq_lengths_kv": step.ends}
+    else:
+        keys, values = (stored.flatten(1).unflatten(0, (-1, BLOCK_SIZE)) for stored in (keys, values))
+        table = step.block_tables[group]
+        context = {"actual_seq_lengths_kv": step.lengths, "block_table": table, "block_size": BLOCK_SIZE}
+    out, _ = torch_npu.npu_fused_infer_attention_score(
+        q[:rows].contiguous(),
+        keys,
+        values,
+        input_layout="TND",
+        num_heads=q.shape[1],
+        num_key_value_heads=kv_heads,
+        scale=scale,
+        atten_mask=step.mask,
+        sparse_mode=_BOTTOM_RIGHT,
+        actual_seq_lengths=step.ends,
+        **context,
+    )
+    return out if rows == len(q) else torch.cat((out, torch.zeros_like(q[rows:])))

@@ -1,0 +1,39 @@
+"""Stands in for aiter: its norms as AMD documents them, within the limits of their fast kernels."""
+
+from collections import Counter
+
+import torch
+
+calls = Counter()
+
+
+def _check(name, x, *operands):
+    calls[name] += 1
+    assert x.ndim == 2 and x.numel() and x.shape[1] <= 8192 and x.stride(1) == 1
+    assert x.dtype in (torch.float16, torch.bfloat16)
+    for operand in operands:
+        assert (operand.dtype, operand.device) == (x.dtype, x.device) and operand.is_contiguous()
+        assert operand.shape in (x.shape, x.shape[1:])
+    assert not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *operands)))
+
+
+def _scaled(x, weight, epsilon):
+    return x / (x.pow(2).mean(1, keepdim=True) + epsilon).sqrt() * weight.float()
+
+
+def rmsnorm2d_fwd(input, weight, epsilon):
+    _check("rmsnorm2d_fwd", input, weight)
+    return _scaled(input.float(), weight, epsilon).to(input.dtype)
+
+
+def rmsnorm2d_fwd_with_add(out, input, residual_in, residual_out, weight, epsilon, /):
+    _check("rmsnorm2d_fwd_with_add", input, out, residual_in, residual_out, weight)
+    total = input.float() + residual_in.float()
+    residual_out.copy_(total)
+    out.copy_(_scaled(total, weight, epsilon))
+
+
+def layernorm2d_fwd(input, weight, bias, epsilon=1e-5):
+    _check("layernorm2d_fwd", input, weight, bias)
+    centered = input.float() - input.float().mean(1, keepdim=True)
+    return (_scaled(centered, weight, epsilon) + bias.float()).to(input.dtype)
