@@ -4,15 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor
 
 from modelzoo.layers.batch import PaddedBatch, RaggedBatch
+from modelzoo.layers.dense_attention import fused_attention, reference_attention
 from modelzoo.layers.gradients import differentiable, is_tracked
 from modelzoo.layers.kv_cache import CacheWrite, LayerCache, stores_as_given
-from modelzoo.layers.logits import soft_capped
-from modelzoo.layers.op import KernelOp, kernel, widen
+from modelzoo.layers.op import KernelOp, kernel
 from modelzoo.platforms import ascend, cpu
 from modelzoo.platforms.ascend.step import Step, why_unprepared
 from modelzoo.platforms.fused import Pages
@@ -69,7 +67,7 @@ class Attention(KernelOp):
         self.cache_write = CacheWrite()
 
     def forward_native(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch = None) -> Tensor:
-        return _attend(_reference_attention, self, q, k, v, batch)
+        return _attend(reference_attention, self, q, k, v, batch)
 
     def decline_cpu(
         self, q: Tensor, k: Tensor, v: Tensor, batch: Batch = None, *args: Any, **kwargs: Any
@@ -80,7 +78,7 @@ class Attention(KernelOp):
     def forward_cpu(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch = None) -> Tensor:
         if isinstance(batch, RaggedBatch) and _suits_cpu_kernel(q, k, v, batch) and not _suits_amx(self, batch):
             return _cpu_paged(self, q, k, v, batch)
-        return _attend(_fused_attention, self, q, k, v, batch)
+        return _attend(fused_attention, self, q, k, v, batch)
 
     def decline_cuda(
         self, q: Tensor, k: Tensor, v: Tensor, batch: Batch = None, *args: Any, **kwargs: Any
@@ -94,7 +92,7 @@ class Attention(KernelOp):
     @kernel(backward=True)
     def forward_cuda(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch = None) -> Tensor:
         if _leaves_to_pytorch(self, q, k, v, batch):
-            return _attend(_fused_attention, self, q, k, v, batch)
+            return _attend(fused_attention, self, q, k, v, batch)
 
         check_inputs(self, q, k, v, batch)
         if isinstance(batch, RaggedBatch):
@@ -159,15 +157,6 @@ def update_cache(layer: Attention, k: Tensor, v: Tensor, batch: RaggedBatch) -> 
 def pages_of(cache: LayerCache, batch: RaggedBatch) -> Pages:
     rows = (batch.token_to_sequence, batch.positions, batch.counters)
     return Pages(cache.keys, cache.values, batch.block_tables[cache.group], *rows, batch.cache.block_size)
-
-
-def visibility(queries: int, keys: int, window: int | None, documents: Tensor | None, device: torch.device) -> Tensor:
-    """Which keys each query sees, `[batch or 1, queries, keys]`. The queries are the last of the keys."""
-    distance = torch.arange(keys - queries, keys, device=device)[:, None] - torch.arange(keys, device=device)
-    visible = distance >= 0 if window is None else (distance >= 0) & (distance < window)
-    if documents is None:
-        return visible[None]
-    return visible & (documents.clamp(min=0)[:, :, None] == documents[:, None, :])
 
 
 def _leaves_to_pytorch(layer: Attention, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> bool:
@@ -270,7 +259,7 @@ def _triton_dense(layer: Attention, q: Tensor, k: Tensor, v: Tensor, documents: 
     return differentiable(
         lambda q, k, v: dense_attention(q, k, v, documents, *options),
         backward,
-        lambda q, k, v: _reference_attention(layer, q, k, v, documents, 0.0),
+        lambda q, k, v: reference_attention(layer, q, k, v, documents, 0.0),
         *(q, k, v),
         keeps_outputs=True,
     )[0]
@@ -291,39 +280,3 @@ def _attend(dense: Callable[..., Tensor], layer: Attention, q: Tensor, k: Tensor
         keys, values = (stored.index_select(0, slots).to(q.dtype)[None] for stored in (cache.keys, cache.values))
         out[sequence.rows] = dense(layer, q[None, sequence.rows], keys, values, None, 0.0)[0]
     return out
-
-
-def _reference_attention(
-    layer: Attention, q: Tensor, k: Tensor, v: Tensor, documents: Tensor | None, dropout: float
-) -> Tensor:
-    hidden = ~visibility(q.shape[1], k.shape[1], layer.sliding_window, documents, q.device)[:, None, None]
-    grouped = rearrange(widen(q), "b q (kv g) d -> b q kv g d", kv=layer.num_kv_heads)
-    scores = soft_capped(torch.einsum("bqhgd,bkhd->bhgqk", grouped, widen(k)) * layer.scale, layer.soft_cap)
-    # A row of left padding sees no key at all: the finite fill keeps NaN out, and the second fill zeroes the row.
-    probabilities = scores.masked_fill(hidden, torch.finfo(scores.dtype).min).softmax(-1).masked_fill(hidden, 0)
-    out = torch.einsum("bhgqk,bkhd->bqhgd", F.dropout(probabilities, dropout), widen(v))
-    return out.flatten(2, 3).to(q.dtype)
-
-
-def _fused_attention(
-    layer: Attention, q: Tensor, k: Tensor, v: Tensor, documents: Tensor | None, dropout: float
-) -> Tensor:
-    queries, keys, window = q.shape[1], k.shape[1], layer.sliding_window
-    unmasked = documents is None and queries in (1, keys) and (window is None or keys <= window)
-    visible = None if unmasked else visibility(queries, keys, window, documents, q.device)[:, None]
-    blind = None
-    if visible is not None and documents is not None:
-        # Some back ends give NaN for a row that sees no key, so let it see them all and zero it afterwards.
-        blind = ~visible.any(-1, keepdim=True)
-        visible = visible | blind
-    out = F.scaled_dot_product_attention(
-        q.transpose(1, 2),
-        k.transpose(1, 2).to(q.dtype),
-        v.transpose(1, 2).to(q.dtype),
-        attn_mask=visible,
-        dropout_p=dropout,
-        is_causal=bool(unmasked and queries > 1),
-        scale=layer.scale,
-        enable_gqa=layer.num_heads != layer.num_kv_heads,
-    )
-    return (out if blind is None else out.masked_fill(blind, 0)).transpose(1, 2)

@@ -86,3 +86,18 @@ def test_bad_inputs(call):
         call(layer, q, k, v, batch)
     with pytest.raises(ValueError, match="multiple of num_kv_heads"):
         Attention(3, 2, 16)
+
+
+@pytest.mark.parametrize("window", [None, 5])
+def test_the_native_path_takes_a_long_prompt_in_slices(window, monkeypatch):
+    layer = Attention(2, 1, 16, sliding_window=window, soft_cap=2.0)
+    calls = [(*packed_qkv(layer, 24), paged_batch(layer, [(9, 23), (3, 1)], torch.float32)), packed_qkv(layer, 2, 17)]
+    whole = [native(layer, *arguments) for arguments in calls]
+    sizes, softmax = [], torch.Tensor.softmax
+    monkeypatch.setattr("modelzoo.layers.dense_attention._SCORES_PER_SLICE", 300)
+    monkeypatch.setattr(
+        torch.Tensor, "softmax", lambda scores, dim: sizes.append(scores.numel()) or softmax(scores, dim)
+    )
+    for arguments, expected in zip(calls, whole, strict=True):
+        assert_close(native(layer, *arguments), expected)
+    assert max(sizes) <= 300

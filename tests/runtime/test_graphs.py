@@ -58,6 +58,8 @@ class PlatformLikeAGpu(CpuPlatform):
 def recorded(monkeypatch):
     """One entry for each graph that has been recorded: how often it has been replayed."""
     counts, platform = [], current_platform() if ON_GPU else PlatformLikeAGpu()
+    if platform.graph_recorder is None:
+        pytest.skip(f"the {platform.name} platform has no graphs")
 
     class Counting(platform.graph_recorder):
         def record(self, step, **options):

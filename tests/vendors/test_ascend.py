@@ -213,10 +213,10 @@ def test_options_and_shapes_run_right_or_say_why_not(build, shapes, reason):
 
 
 def test_gemmas_norm_keeps_a_weight_too_small_to_survive_adding_one():
-    norm, x = layers.GemmaRMSNorm(4096).to(DEVICE, torch.bfloat16), randn(4, 4096, dtype=torch.bfloat16)
+    norm, x = layers.GemmaRMSNorm(4096).to(DEVICE, torch.bfloat16), 0.7 * randn(4, 4096, dtype=torch.bfloat16)
     norm.weight.fill_(2**-9)
-    normed, _ = norm(x, torch.zeros_like(x))
-    assert float(normed.float().square().mean()) == pytest.approx(1 + 2**-8, abs=5e-4)
+    ours, truth = (call(x, torch.zeros_like(x))[0] for call in (norm, norm.forward_native))
+    assert stand_in.calls and (ours == truth).float().mean() > 0.99  # Without the weight, a third would differ.
 
 
 def test_a_dropped_choice_adds_nothing_whatever_its_weight():
