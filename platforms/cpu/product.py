@@ -14,8 +14,19 @@ from modelzoo.platforms.fused import Norm, Routing, product_shape
 
 #: Threads divide the outputs in units of this many, a cache line's worth at least.
 _TASK_OUTPUTS = 32
-_BLOCK_OUTPUTS = 512
-_PREFETCH_ELEMENTS = 512
+#: A thread sums so many outputs at a time. Each block starts its streams afresh, so one row takes longer ones.
+_BLOCK_OUTPUTS, _ONE_ROW_BLOCK_OUTPUTS = 512, 2048
+_PREFETCH_ELEMENTS = 768
+
+
+@routine
+def _add_one_row(row: Floats, lines: Typed, num_lines: int, inputs: int, sums: Floats, share: float) -> None:
+    """Several streams through memory, far apart, keep more reads in flight than one. Spare sums get the last line's."""
+    step = (num_lines + 3) >> 2
+    for line in range(step):
+        results = dots(row, (0,), lines, four_up_to(line, step, num_lines - 1, inputs), inputs, _PREFETCH_ELEMENTS)
+        for index in range(4):
+            sums[line + index * step] += share * lane(results, index)
 
 
 @routine
@@ -23,23 +34,20 @@ def _add_products(
     x: Floats, members: Longs, count: int, lines: Typed, num_lines: int, inputs: int, sums: Floats, shares: Floats
 ) -> None:
     """Each member is three numbers: where its row starts in `x`, where its sums start, and its share's index."""
-    # Several streams through memory, far apart, keep more reads in flight than one.
-    streams, last = 4 if count == 1 else LINE_TILE, num_lines - 1
-    step = (num_lines + streams - 1) // streams
+    if count == 1:
+        _add_one_row(past(x, members[0]), lines, num_lines, inputs, past(sums, members[1]), shares[members[2]])
+        return
+    step = (num_lines + LINE_TILE - 1) // LINE_TILE
     for line in range(step):
-        starts, live = four_up_to(line, step, last, inputs), (last - line) // step + 1
-        if count == 1:
-            results = dots(x, (members[0],), lines, starts, inputs, _PREFETCH_ELEMENTS)
-            for index in range(live):
-                sums[members[1] + line + index * step] += shares[members[2]] * lane(results, index)
-            continue
+        starts = four_up_to(line, step, num_lines - 1, inputs)[:LINE_TILE]
         for first in range(0, count, ROW_TILE):
             a, b, c, d = four_up_to(first, 1, count - 1, 3)
-            tile = dots(x, (members[a], members[b], members[c], members[d]), lines, starts[:LINE_TILE], inputs, inputs)
-            for row in range(min(ROW_TILE, count - first)):
-                target, share = members[3 * (first + row) + 1] + line, shares[members[3 * (first + row) + 2]]
-                for index in range(live):
-                    sums[target + index * step] += share * lane(tile, row * LINE_TILE + index)
+            tile = dots(x, (members[a], members[b], members[c], members[d]), lines, starts, inputs, inputs)
+            for row in range(ROW_TILE):  # Loops of fixed length unroll, which keeps the tile in registers.
+                if first + row < count:
+                    target, share = members[3 * (first + row) + 1] + line, shares[members[3 * (first + row) + 2]]
+                    for index in range(LINE_TILE):
+                        sums[target + index * step] += share * lane(tile, row * LINE_TILE + index)
 
 
 @Kernel
@@ -50,7 +58,8 @@ def _product_kernel(
     soft_cap: float,
 ) -> None:  # fmt: skip
     """A pair is a row of `x` with one expert's matrix. Several may share a row of `x`, or add up in a row of `out`."""
-    stride, sums_stride = padded(inputs), 2 * _BLOCK_OUTPUTS
+    block = _ONE_ROW_BLOCK_OUTPUTS if out_rows == 1 else _BLOCK_OUTPUTS
+    stride, sums_stride = padded(inputs), 2 * block
     dealt = allocate((x_rows + 3) * stride + out_rows * sums_stride + 6 * pairs + 1)
     row = past(dealt, x_rows * stride)
     affine, sums = past(row, stride), past(row, 3 * stride)
@@ -67,11 +76,11 @@ def _product_kernel(
         deal(rounded, 0, inputs, past(dealt, index * stride))
 
     end, halves = min(stop * _TASK_OUTPUTS, outputs), 1 + gated
-    for start in range(first * _TASK_OUTPUTS, end, _BLOCK_OUTPUTS):
-        width = min(_BLOCK_OUTPUTS, end - start)
+    for start in range(first * _TASK_OUTPUTS, end, block):
+        width = min(block, end - start)
         for index in range(out_rows):
             for half in range(halves):
-                target = past(sums, index * sums_stride + half * _BLOCK_OUTPUTS)
+                target = past(sums, index * sums_stride + half * block)
                 fill(target, width, 0.0)
                 widen(bias, half * outputs + start, width, target, True)
         for expert in range(experts):
@@ -84,11 +93,11 @@ def _product_kernel(
                     count += 1
             for half in range(halves if count else 0):
                 lines = past(weight, ((expert * halves + half) * outputs + start) * inputs)
-                target = past(sums, half * _BLOCK_OUTPUTS)
+                target = past(sums, half * block)
                 _add_products(dealt, members, count, lines, width, inputs, target, shares if has_shares else one)
         for index in range(out_rows):
             result = past(sums, index * sums_stride)
-            finish(result, past(result, _BLOCK_OUTPUTS), width, activation, gated, soft_cap, gate, index)
+            finish(result, past(result, block), width, activation, gated, soft_cap, gate, index)
             widen(residual, index * outputs + start, width, result, True)
             narrow(result, width, out, index * outputs + start)
     release(dealt)
