@@ -100,8 +100,6 @@ def obstacle_to_graphs(survey: Survey) -> str | None:
     platform = platform_for(survey.device)
     if platform.graph_recorder is None:
         return f"the {platform.name} platform has none"
-    supplied = tuple(platform.layer_kernels)
-    is_supplied = bool(supplied) and any(isinstance(module, supplied) for module in survey.modules)
-    if (survey.user_modules or is_supplied) and not platform.records_user_code:
+    if (survey.user_modules or platform.layer_kernels) and not platform.records_user_code:
         return f"the {platform.name} platform cannot record code from outside the library"
     return "the reference path is forced" if switches.native else survey.why_python_must_run()

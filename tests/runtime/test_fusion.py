@@ -10,6 +10,7 @@ from modelzoo import Engine
 from modelzoo.conformance.families import FAMILY_OPTIONS
 from modelzoo.layers import LayerNorm, RotaryEmbedding
 from modelzoo.platforms import current_platform, use_platform
+from modelzoo.platforms.cuda_graphs import CudaGraphRecorder
 from modelzoo.runtime import fusion
 from modelzoo.runtime.options import Rules
 from modelzoo.runtime.sampler import Sampler
@@ -127,7 +128,7 @@ def test_ten_thousand_replays_give_identical_bits(shape, cached_lengths):
     for _ in range(2):
         batch.token_ids.bitwise_xor_(1)
         expected.append(run())
-    replay = current_platform().graph_recorder(model.device).record(run, refuse_waits=True)
+    replay = CudaGraphRecorder(model.device).record(run, refuse_waits=True)
     differences = torch.zeros((), device=model.device)
     for repeat in range(20_000):
         batch.token_ids.bitwise_xor_(1)  # Two steps take turns, so that a stale value is a wrong one.
