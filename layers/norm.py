@@ -303,9 +303,7 @@ class LayerNorm(_Norm):
         return into(out, normed.to(x.dtype))
 
     def decline_cuda(self, *args: Any, **kwargs: Any) -> str | None:
-        if self.dtype != torch.float32:
-            return f"the Triton kernel computes in float32, not {self.dtype}"
-        return super().decline_cuda(*args, **kwargs)
+        return _beyond_layer_norm_kernels(self) or super().decline_cuda(*args, **kwargs)
 
     @kernel(backward=True, out=True)
     def forward_cuda(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -318,11 +316,7 @@ class LayerNorm(_Norm):
     forward_xpu = forward_cuda
 
     def decline_cpu(self, *args: Any, **kwargs: Any) -> str | None:
-        if self.dtype != torch.float32:
-            return f"the CPU kernel computes in float32, not {self.dtype}"
-        if (bias := self.bias) is not None and bias.shape != (self.hidden_size,):
-            return "the bias is not one value per feature"
-        return super().decline_cpu(*args, bias=bias, **kwargs)
+        return _beyond_layer_norm_kernels(self) or super().decline_cpu(*args, bias=self.bias, **kwargs)
 
     def forward_cpu(self, x: Tensor) -> Tensor:
         return cpu_norm(LayerNorm, self, x, bias=self.bias)
@@ -348,6 +342,13 @@ def fused_norm(layer: Any) -> Norm:
 def _odd_weight(weight: Tensor | None, x: Tensor) -> str | None:
     """A subclass may give itself a weight per head, say, which native broadcasts."""
     return None if weight is None or weight.shape == x.shape[-1:] else "the weight is not one value per feature"
+
+
+def _beyond_layer_norm_kernels(layer: LayerNorm) -> str | None:
+    if layer.dtype != torch.float32:
+        return f"the kernel computes in float32, not {layer.dtype}"
+    is_odd = (bias := layer.bias) is not None and bias.shape != (layer.hidden_size,)
+    return "the bias is not one value per feature" if is_odd else None
 
 
 def _wide_sum(x: Tensor, residual: Tensor | None, addition: Tensor | None) -> Tensor:

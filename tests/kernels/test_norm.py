@@ -95,3 +95,9 @@ def test_offsets_past_32_bits():
     norm = built(RMSNorm, 256, torch.bfloat16)
     x = torch.empty(2**23 + 5, 256, dtype=torch.bfloat16, device=DEVICE).normal_()
     assert_close(norm(x)[-9:], native(norm, x[-9:]))
+
+
+def test_a_bias_of_another_shape_never_reaches_the_kernel():
+    norm = LayerNorm(8).to(DEVICE)
+    norm.bias = torch.nn.Parameter(randn(1))
+    assert norm.choose(randn(2, 8)) == ("forward_native", "the bias is not one value per feature")
