@@ -72,6 +72,8 @@ class RaggedBatch:
     #: The length that picks a token's rotary frequencies: its prompt's, or past the prompt its own position plus one.
     rope_lengths: Tensor
     slots: Tensor
+    #: Its rows, which every layer would otherwise index for itself.
+    group_slots: tuple[Tensor, ...]
     starts: Tensor
     new_lengths: Tensor
     cached_lengths: Tensor
@@ -157,6 +159,7 @@ class RaggedBatch:
             per_token, per_sequence = self._split(self._fields, tokens, sequences)
             self.token_ids, self.positions, self.token_to_sequence, self.rope_lengths = per_token[:_TOKEN_FIELDS]
             self.slots = per_token[_TOKEN_FIELDS:]
+            self.group_slots = self.slots.unbind()
             self.starts, self.new_lengths, self.cached_lengths = per_sequence
             self._view_sizes = (tokens, sequences)
         #: Whether every sequence brings one token, so that row `i` is sequence `i`.

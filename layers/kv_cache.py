@@ -118,7 +118,7 @@ class CacheWrite(KernelOp):
     def forward_cuda(self, k: Tensor, v: Tensor, cache: LayerCache, batch: RaggedBatch) -> None:
         from modelzoo.platforms.triton.cache import write_cache
 
-        write_cache(k, v, cache.keys, cache.values, batch.slots[cache.group])
+        write_cache(k, v, cache.keys, cache.values, batch.group_slots[cache.group])
 
     forward_hip = forward_xpu = forward_cuda
 
@@ -138,7 +138,7 @@ class CacheWrite(KernelOp):
         return _mismatch(k, v, cache, batch) or cpu.why_unusable(k, v)
 
     def forward_cpu(self, k: Tensor, v: Tensor, cache: LayerCache, batch: RaggedBatch) -> None:
-        cpu.kernels.copy_heads((None, k, v), (None, cache.keys, cache.values), batch.slots[cache.group])
+        cpu.kernels.copy_heads((None, k, v), (None, cache.keys, cache.values), batch.group_slots[cache.group])
 
 
 _WRITING_METHODS = {name: getattr(CacheWrite, name) for name in ("forward", *vars(CacheWrite)) if "forward" in name}

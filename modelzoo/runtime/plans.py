@@ -61,7 +61,7 @@ def _decode_attention(
         norm.check(q)
     rotary = None if rotation is None else Rotary(rotation.cos, rotation.sin, rotation.rope.interleaved)
     cache = batch.cache.visit(attention)
-    new = NewToken(k, v, batch.slots[cache.group], q_norm, k_norm, rotary)
+    new = NewToken(k, v, batch.group_slots[cache.group], q_norm, k_norm, rotary)
     return _attend(kernels, attention, q, new, pages_of(cache, batch))
 
 
