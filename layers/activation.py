@@ -53,19 +53,19 @@ class GeluAndMul(RepeatingOp):
         self.approximate = approximate
 
     def forward_native(self, x: Tensor) -> Tensor:
-        return gated(x, "gelu_tanh" if self.approximate == "tanh" else "gelu")
+        return gated(x, gelu_named(self.approximate))
 
     @kernel(backward=True)
     def forward_cuda(self, x: Tensor) -> Tensor:
-        return _triton_gated(x, "gelu_tanh" if self.approximate == "tanh" else "gelu")
+        return _triton_gated(x, gelu_named(self.approximate))
 
     forward_hip = forward_xpu = forward_cuda
 
     def forward_npu(self, x: Tensor) -> Tensor:
-        return _ascend_gated(x, "gelu_tanh" if self.approximate == "tanh" else "gelu")
+        return _ascend_gated(x, gelu_named(self.approximate))
 
     def forward_cpu(self, x: Tensor) -> Tensor:
-        return cpu.kernels.finished(_checked(x), "gelu_tanh" if self.approximate == "tanh" else "gelu", True)
+        return cpu.kernels.finished(_checked(x), gelu_named(self.approximate), True)
 
     def _launch_inputs(self) -> tuple[Hashable, tuple[Tensor, ...]]:
         return self.approximate, ()
@@ -79,6 +79,11 @@ def activation_named(name: str) -> str:
     if name not in ACTIVATIONS:
         raise ValueError(f"Unsupported activation '{name}' (hidden_act). Supported: {', '.join(ACTIVATIONS)}.")
     return ACTIVATIONS[name]
+
+
+def gelu_named(approximate: str) -> str:
+    """The activation that `GeluAndMul` means by `approximate`."""
+    return "gelu_tanh" if approximate == "tanh" else "gelu"
 
 
 def activate(x: Tensor, activation: str) -> Tensor:

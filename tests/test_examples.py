@@ -13,9 +13,20 @@ import modelzoo
 import modelzoo.configs
 from modelzoo.cli import main
 from modelzoo.conformance.families import FAMILY_OPTIONS
-from tests.support import DEVICE, SMOLLM2, TINY, assert_follows, ids_tensor, noisy, random_prompts, reference
+from tests.support import (
+    DEVICE,
+    ROOT,
+    SMOLLM2,
+    TINY,
+    assert_follows,
+    ids_tensor,
+    install_stub,
+    noisy,
+    random_prompts,
+    reference,
+)
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = ROOT / "examples"
 PRESETS = sorted(file.stem for file in (Path(modelzoo.configs.__file__).parent / "model").glob("*.yaml"))
 
 
@@ -63,10 +74,7 @@ def test_new_family(granite, tmp_path):
 def test_a_family_is_found_by_import_or_by_entry_point(granite, tmp_path):
     command = "-m", "modelzoo", "explain", f"model.source={granite}"
     assert "Fallbacks: none" in run(*command, "--import", "new_family", cwd=EXAMPLES)
-    metadata = tmp_path / "granite-1.dist-info"
-    metadata.mkdir()
-    (metadata / "METADATA").write_text("Name: granite\nVersion: 1\n")
-    (metadata / "entry_points.txt").write_text("[modelzoo.families]\ngranite = new_family\n")
+    install_stub(tmp_path, "[modelzoo.families]\ngranite = new_family\n")
     path = os.pathsep.join([str(tmp_path), str(EXAMPLES), *sys.path])
     assert "Fallbacks: none" in run(*command, PYTHONPATH=path)
 

@@ -27,6 +27,8 @@ class Call(NamedTuple):
     args: Sequence[Any]
     #: Caches that it writes to. Slots that hold NaN must still do so.
     written: Sequence[Tensor] = ()
+    #: How many of the last arguments take no gradient, though they are floats.
+    constants: int = 0
 
 
 class Case(NamedTuple):
@@ -46,7 +48,7 @@ def _head_norm(inputs: Inputs) -> Call:
 def _rope(inputs: Inputs, **options: Any) -> Call:
     rope = layers.RotaryEmbedding(128, **options)
     q, k, _ = inputs.heads(layers.Attention(4, 2, 128), _ROWS)
-    return Call(rope, (q, k, *rope.cos_sin(inputs.integers(0, 4096, _ROWS))))
+    return Call(rope, (q, k, *rope.cos_sin(inputs.integers(0, 4096, _ROWS))), constants=2)
 
 
 def _embedding(inputs: Inputs) -> Call:

@@ -47,8 +47,7 @@ def _forward(call: Call) -> _Prepared:
 
 
 def _backward(call: Call, inputs: Inputs) -> _Prepared:
-    # RoPE's angles are no activations, and a gradient for them would turn its kernel away.
-    count = 2 if hasattr(call.layer, "cos_sin") else len(call.args)
+    count = len(call.args) - call.constants
     args = [x.detach().requires_grad_() if _is_float(x) and index < count else x for index, x in enumerate(call.args)]
     call = call._replace(args=args)
     sources = [x for x in (*args, *call.layer.parameters()) if isinstance(x, Tensor) and x.requires_grad]

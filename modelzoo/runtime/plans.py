@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from modelzoo.layers import MLP, LogitsProcessor, MoE, RaggedBatch, Rotation, SiluAndMul
+from modelzoo.layers.activation import gelu_named
 from modelzoo.layers.attention import check_inputs, pages_of, update_cache
 from modelzoo.layers.experts import check_choices
 from modelzoo.layers.moe import check_router_logits
@@ -91,7 +92,7 @@ def _activated(kernels: FusedKernels, mlp: Any, x: Tensor, norm: Norm | None) ->
     if isinstance(mlp, MLP):
         return kernels.product(x, mlp.up_proj.weight, mlp.up_proj.bias, norm=norm, activation=mlp.activation)
     act_fn, gate_up = mlp.act_fn, mlp.gate_up_proj
-    activation = "silu" if isinstance(act_fn, SiluAndMul) else "gelu_tanh" if act_fn.approximate == "tanh" else "gelu"
+    activation = "silu" if isinstance(act_fn, SiluAndMul) else gelu_named(act_fn.approximate)
     return kernels.product(x, gate_up.weight, gate_up.bias, norm=norm, activation=activation, gated=True)
 
 

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import modelzoo
-from modelzoo.conformance import names_matching, run_checks
+from modelzoo.conformance import CHECKS, run_checks
 from modelzoo.conformance.families import FAMILY_OPTIONS, SIZES, config_of
 from modelzoo.layers import RaggedBatch
 from modelzoo.platforms import use_platform
@@ -84,7 +84,7 @@ def main(path):
     with zipfile.ZipFile(path) as wheel:
         _registered, supported = register(wheel)
     stand_in.observers.append(compare_with_meta)
-    layers = [name for name in names_matching([]) if name.partition(",")[0] not in FAMILY_OPTIONS]
+    layers = [name for name in CHECKS if name.partition(",")[0] not in FAMILY_OPTIONS]
     with use_platform(posing_as("npu")):
         for name, finding in run_checks([*layers, "qwen2_moe, Engine"], DEVICE, torch.float16, timed=False):
             assert finding.passed, (name, finding.traceback)
