@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -53,6 +54,7 @@ def engine_seconds(model: CausalLM, workload: Workload) -> float:
 
 def _engine_seconds(model: CausalLM, workload: Workload) -> float:
     prompts = workload.prompts(model.config.vocab_size)
+    new_engine = partial(Engine, model, batch_invariant=workload.batch_invariant, progress=False)
 
     def run(engine: Engine, new_tokens: int) -> None:
         options: Options = {**workload.sampling, "max_new_tokens": new_tokens, "ignore_eos": True}
@@ -61,8 +63,8 @@ def _engine_seconds(model: CausalLM, workload: Workload) -> float:
 
     if workload.kind == "offline":
         # A new engine each time, so that taking the cache and recording graphs count. Kernels are compiled by then.
-        return seconds(lambda: run(Engine(model, progress=False), workload.new_tokens), 1)
-    engine = Engine(model, progress=False)
+        return seconds(lambda: run(new_engine(), workload.new_tokens), 1)
+    engine = new_engine()
     if workload.kind == "scoring":
         return seconds(lambda: engine.score(prompts), 3)
     whole = seconds(lambda: run(engine, workload.new_tokens))

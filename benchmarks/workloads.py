@@ -11,7 +11,7 @@ from modelzoo.runtime.options import Options
 
 Kind = Literal["decode", "prefill", "offline", "scoring"]
 #: Other conditions than the headline's.
-VARIANTS = ("sampled", "batches", "long", "subclass", "queue")
+VARIANTS = ("sampled", "batches", "long", "subclass", "queue", "invariant")
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Workload:
     variant: str = ""
     sampling: Options = field(default_factory=lambda: Options(temperature=0))
     native_norms: bool = False
+    batch_invariant: bool = False
 
     @classmethod
     def named(cls, name: str, on_cpu: bool) -> list["Workload"]:
@@ -31,16 +32,20 @@ class Workload:
         lengths, long, rng = decode.prompt_lengths, 2048 if on_cpu else 8192, random.Random(0)
         count, shortest, longest, new_tokens = (16, 16, 128, 32) if on_cpu else (256, 100, 1024, 256)
         offline = cls("offline", [rng.randint(shortest, longest) for _ in range(count)], new_tokens)
+        prefill = cls("prefill", [512] if on_cpu else [2048] * 4, 1)
         return {
             "offline": [offline],
             "queue": [replace(offline, variant="ten times the requests", prompt_lengths=offline.prompt_lengths * 10)],
             "scoring": [cls("scoring", [512] if on_cpu else [2048] * 16, 1)],
             "decode": [decode],
-            "prefill": [cls("prefill", [512] if on_cpu else [2048] * 4, 1)],
+            "prefill": [prefill],
             "sampled": [replace(decode, variant="top-p", sampling=Options(temperature=0.8, top_p=0.9))],
             "batches": [replace(decode, variant=f"batch {n}", prompt_lengths=lengths * n) for n in (2, 4, 8, 16, 32)],
             "long": [replace(decode, variant=f"context {long:,}", prompt_lengths=[long])],
             "subclass": [replace(decode, variant="subclassed norms", native_norms=True)],
+            "invariant": [
+                replace(each, variant="batch-invariant", batch_invariant=True) for each in (decode, prefill, offline)
+            ],
         }[name]
 
     @property
@@ -50,7 +55,9 @@ class Workload:
     @property
     def has_peers(self) -> bool:
         is_greedy = not self.sampling["temperature"]
-        return not self.variant or (self.kind == "decode" and is_greedy and not self.native_norms)
+        return not self.variant or (
+            self.kind == "decode" and is_greedy and not (self.native_norms or self.batch_invariant)
+        )
 
     @property
     def counted_tokens(self) -> int:

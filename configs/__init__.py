@@ -59,6 +59,7 @@ class EngineConfig:
     memory_share: float = 0.8
     #: Unset, only an interactive chat keeps it.
     keep_prefix_cache: bool | None = None
+    batch_invariant: bool = False
     progress: bool = True
 
 

@@ -9,11 +9,12 @@ from torch import Tensor
 from modelzoo.layers.batch import PaddedBatch, RaggedBatch
 from modelzoo.layers.dense_attention import fused_attention, reference_attention
 from modelzoo.layers.gradients import differentiable, is_tracked
-from modelzoo.layers.kv_cache import CacheWrite, LayerCache, stores_as_given
+from modelzoo.layers.invariant_attention import attend_cached, attend_dense
+from modelzoo.layers.kv_cache import CacheWrite, LayerCache, pages_of, stores_as_given
 from modelzoo.layers.op import KernelOp, kernel
 from modelzoo.platforms import ascend, cpu
 from modelzoo.platforms.ascend.step import Step, why_unprepared
-from modelzoo.platforms.fused import Pages
+from modelzoo.platforms.selection import switches
 from modelzoo.platforms.triton import MAX_HEAD_DIM
 
 Batch = RaggedBatch | PaddedBatch | None
@@ -67,15 +68,21 @@ class Attention(KernelOp):
         self.cache_write = CacheWrite()
 
     def forward_native(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch = None) -> Tensor:
+        if _must_be_invariant(self, batch):
+            return _invariant(self, Attention.forward_native, q, k, v, batch)
         return _attend(reference_attention, self, q, k, v, batch)
 
     def decline_cpu(
         self, q: Tensor, k: Tensor, v: Tensor, batch: Batch = None, *args: Any, **kwargs: Any
     ) -> str | None:
-        return None if self.soft_cap is None or _suits_cpu_kernel(q, k, v, batch) else _NO_SOFT_CAP
+        has_kernel = self.soft_cap is None or _must_be_invariant(self, batch) or _suits_cpu_kernel(q, k, v, batch)
+        return None if has_kernel else _NO_SOFT_CAP
 
     @kernel(backward=True)
     def forward_cpu(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch = None) -> Tensor:
+        if _must_be_invariant(self, batch):
+            ordinary = Attention.forward_cpu if self.soft_cap is None else Attention.forward_native
+            return _invariant(self, ordinary, q, k, v, batch)
         if isinstance(batch, RaggedBatch) and _suits_cpu_kernel(q, k, v, batch) and not _suits_amx(self, batch):
             return _cpu_paged(self, q, k, v, batch)
         return _attend(fused_attention, self, q, k, v, batch)
@@ -91,6 +98,8 @@ class Attention(KernelOp):
 
     @kernel(backward=True)
     def forward_cuda(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch = None) -> Tensor:
+        if _must_be_invariant(self, batch):
+            return _invariant(self, Attention.forward_cuda, q, k, v, batch)
         if _leaves_to_pytorch(self, q, k, v, batch):
             return _attend(fused_attention, self, q, k, v, batch)
 
@@ -154,9 +163,20 @@ def update_cache(layer: Attention, k: Tensor, v: Tensor, batch: RaggedBatch) -> 
     return cache
 
 
-def pages_of(cache: LayerCache, batch: RaggedBatch) -> Pages:
-    rows = (batch.token_to_sequence, batch.positions, batch.counters)
-    return Pages(cache.keys, cache.values, batch.block_tables[cache.group], *rows, batch.cache.block_size)
+def _must_be_invariant(layer: Attention, batch: Batch) -> bool:
+    """With dropout, no two calls agree anyway."""
+    drops = layer.training and layer.dropout > 0 and not isinstance(batch, RaggedBatch)
+    return bool(switches.batch_invariant) and not drops
+
+
+def _invariant(layer: Attention, ordinary: Any, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
+    check_inputs(layer, q, k, v, batch)
+    if not isinstance(batch, RaggedBatch):
+        documents = None if batch is None else batch.documents
+        return attend_dense(layer, q, k, v, documents, lambda: ordinary(layer, q, k, v, batch))
+    if is_tracked(q, k, v):
+        raise ValueError("Batch-invariant attention has no gradient through a cache.")
+    return attend_cached(layer, q, update_cache(layer, k, v, batch), batch)
 
 
 def _leaves_to_pytorch(layer: Attention, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> bool:

@@ -74,6 +74,21 @@ class _Kernels(torch.autograd.Function):
         return None, None, None, None, *(next(found) if is_tracked(x) else None for x in inputs)
 
 
+def with_gradient_of(approximate: Tensor, exact: Tensor) -> Tensor:
+    """The values of `exact`, whose gradient goes where that of `approximate` would."""
+    return _Grafted.apply(approximate, exact) if approximate.requires_grad else exact
+
+
+class _Grafted(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, approximate: Tensor, exact: Tensor) -> Tensor:
+        return exact.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return grad, None
+
+
 class WithTensors:
     """Stands in for a layer whose named tensors are the ones given, as a `reference` needs."""
 

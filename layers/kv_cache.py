@@ -13,6 +13,7 @@ from modelzoo.layers.gradients import is_intercepted
 from modelzoo.layers.op import KernelOp
 from modelzoo.platforms import cpu
 from modelzoo.platforms.ascend.step import why_unprepared
+from modelzoo.platforms.fused import Pages
 
 if TYPE_CHECKING:
     from modelzoo.layers.attention import Attention
@@ -104,6 +105,11 @@ class PagedKVCache:
         shape = (self.num_blocks[group] * self.block_size, layer.num_kv_heads, layer.head_dim)
         keys = torch.empty(shape, device=self.device, dtype=self.dtype)
         return LayerCache(keys, torch.empty_like(keys), group)
+
+
+def pages_of(cache: LayerCache, batch: RaggedBatch) -> Pages:
+    rows = (batch.token_to_sequence, batch.positions, batch.counters)
+    return Pages(cache.keys, cache.values, batch.block_tables[cache.group], *rows, batch.cache.block_size)
 
 
 class CacheWrite(KernelOp):

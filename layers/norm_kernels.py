@@ -13,6 +13,7 @@ from torch import Tensor
 from modelzoo.layers.gradients import WithTensors, differentiable, is_tracked
 from modelzoo.layers.op import into
 from modelzoo.platforms import ascend, cpu, platform_for
+from modelzoo.platforms.selection import switches
 from modelzoo.platforms.tracing import is_traced
 
 #: The width, and then what the kernel's `normalize` takes from `eps` to `sum_dtype`. A named tuple is slower to build.
@@ -97,7 +98,7 @@ def hip_norm(
     bias: Tensor | None = None,
 ) -> Any:
     """aiter's operator if it was asked for and can do all that this call needs, or else Triton's kernel."""
-    aiter = None if is_traced() else getattr(platform_for(x.device), "aiter", None)
+    aiter = None if is_traced() or switches.batch_invariant else getattr(platform_for(x.device), "aiter", None)
     if aiter is not None and aiter.takes(x) and not is_tracked(x, residual, layer.weight, bias):
         settings, weight = builtin._kernel_settings(layer), layer.weight
         width, eps, _, center, *_ = settings

@@ -7,11 +7,12 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
-from modelzoo.layers.gradients import is_tracked, is_transformed, needs_gradient
+from modelzoo.layers.gradients import is_tracked, is_transformed, needs_gradient, with_gradient_of
 from modelzoo.layers.swappable import Swappable
 from modelzoo.platforms import LayerKernel, Platform, ascend, cpu, current_platform, platform_for, triton
+from modelzoo.platforms.invariance import batch_invariant, invariant_kernels
 from modelzoo.platforms.selection import available_platforms, known_platforms, switches
 
 NATIVE = "forward_native"
@@ -22,7 +23,7 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class FallbackError(RuntimeError):
-    """In strict mode: a layer has a kernel for this platform and could not run it."""
+    """In strict or batch-invariant mode: a layer has a kernel for this platform and could not run it."""
 
 
 def kernel(*, backward: bool = False, out: bool = False) -> Callable[[Method], Method]:
@@ -66,6 +67,10 @@ class MultiPlatformOp(Swappable):
         _, method, fallback = self._resolve(args, kwargs)
         if fallback is not None and switches.strict:
             raise FallbackError(f"{type(self).__name__} fell back to {NATIVE}: {fallback}.")
+        if switches.batch_invariant:
+            invariant_kernels(_device_of(args, kwargs))
+            if fallback is not None and is_built_in(method):
+                return into(out, self._kernel_values_with_native_gradient(args, kwargs))
         if out is None:
             return method(*args, **kwargs)
         # A kernel writes behind autograd's back, which is only safe when nothing is being recorded.
@@ -85,11 +90,20 @@ class MultiPlatformOp(Swappable):
             return SUPPLIED
         return self._methods.get(platform.methods) or self._pick(platform.methods)
 
+    def _kernel_values_with_native_gradient(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with torch.no_grad():
+            _, method, fallback = self._resolve(args, kwargs)
+            if fallback is not None:
+                raise FallbackError(f"{type(self).__name__} cannot be batch-invariant: {fallback}.")
+            values = method(*args, **kwargs)
+        with batch_invariant(False):
+            native = self.forward_native(*args, **kwargs)
+        return tree_map(lambda ours, exact: exact if ours is None else with_gradient_of(ours, exact), native, values)
+
     def _resolve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, Callable[..., Any], str | None]:
         if switches.native:
             return NATIVE, self.forward_native, None
-        device = args[0].device if args and isinstance(args[0], Tensor) else _first_device(args, kwargs)
-        platform, reason = platform_for(device), None
+        platform, reason = platform_for(_device_of(args, kwargs)), None
         if platform.layer_kernels and (supplied := self._supplied_by(platform)) is not None:
             decline = None if supplied.decline is None else partial(supplied.decline, self)
             if (reason := self._obstacle(SUPPLIED, supplied.forward, decline, args, kwargs)) is None:
@@ -194,8 +208,10 @@ def _is_replaced(native: Any) -> bool:
     return getattr(native, "as_written", None) is not native
 
 
-def _first_device(*inputs: Any) -> torch.device:
-    for value in tree_leaves(inputs):
+def _device_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.device:
+    if args and isinstance(args[0], Tensor):
+        return args[0].device
+    for value in tree_leaves((args, kwargs)):
         if isinstance(value, Tensor):
             return value.device
     return torch.device(current_platform().device_type)

@@ -30,7 +30,8 @@ class RepeatingOp(KernelOp):
         return None, ()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if kwargs or is_traced() or self._never_repeats or switches.native or forward_ad._current_level >= 0:
+        is_special = switches.native or switches.batch_invariant or forward_ad._current_level >= 0
+        if kwargs or is_traced() or self._never_repeats or is_special:
             return super().forward(*args, **kwargs)
         cls, first = type(self), args[0] if args else None
         if type(first) is not Tensor:

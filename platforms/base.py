@@ -54,6 +54,8 @@ class Platform:
     queues_replays = True
     #: Whether PyTorch's GELU is the exact one there unless it is asked to approximate.
     has_exact_gelu = True
+    #: Whether its layers' kernels, and those of `fused_kernels`, heed the switch `batch_invariant`.
+    has_invariant_kernels = False
 
     def load(self) -> None:
         """Import the vendor's library, if need be. It is called only when someone asks for this platform or device."""

@@ -31,6 +31,7 @@ class CudaPlatform(Platform):
     methods: tuple[str, ...] = ("forward_cuda",)
     requirement = "an NVIDIA GPU and a CUDA build of PyTorch"
     distributed_backend = "nccl"
+    has_invariant_kernels = True
     graph_recorder: type[GraphRecorder] | None = CudaGraphRecorder
 
     def is_available(self) -> bool:
@@ -108,6 +109,7 @@ class XpuPlatform(Platform):
     methods = ("forward_xpu",)
     requirement = "an Intel GPU and an XPU build of PyTorch"
     distributed_backend = "xccl"
+    has_invariant_kernels = True
 
     def describe(self, device: torch.device) -> dict[str, str]:
         driver = torch.xpu.get_device_properties(device).driver_version
@@ -127,6 +129,7 @@ class CpuPlatform(Platform):
     # `.tolist()` and `.numpy()` go unseen.
     records_user_code = False
     queues_replays = False
+    has_invariant_kernels = True
 
     def describe(self, device: torch.device) -> dict[str, str]:
         name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()

@@ -120,7 +120,8 @@ class FusedKernels(Protocol):
         """`residual + sigmoid(gate) * soft_cap(activation(norm(x) @ weight.T + bias))`, without what is None.
 
         With `gated`, the activation takes the first half of the outputs and multiplies the second. The other two
-        flags only permit: to write the result over `residual`, and to return it in fp32.
+        flags only permit: to write the result over `residual`, and to return it in fp32. Under `batch_invariant` it
+        is given only a bias, and its weights may still be changing.
         """
 
     def norm_for_products(self, x: Tensor, norm: Norm) -> tuple[Tensor, Norm | None]:

@@ -3,11 +3,13 @@
 import os
 import threading
 import warnings
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from importlib.metadata import entry_points
+from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from modelzoo.platforms.base import Platform
 from modelzoo.platforms.builtin import BUILTIN_PLATFORMS
@@ -22,6 +24,8 @@ class _Switches(threading.local):
         self.native = os.environ.get("MODELZOO_PLATFORM") == "native"
         self.strict = os.environ.get("MODELZOO_STRICT", "0") not in ("", "0")
         self.platform: Platform | None = None
+        #: While it is on: the mode that reroutes PyTorch's operators.
+        self.batch_invariant: TorchFunctionMode | None = None
 
 
 class _UnknownDevicePlatform(Platform):
@@ -108,32 +112,35 @@ def resolve_device(device: torch.device | str | int | None) -> torch.device:
 def use_platform(platform: str | Platform) -> AbstractContextManager[None]:
     """Within the block, serve the platform's device type with it. `"native"` forces the reference path everywhere."""
     if platform == "native":
-        return _Switched(native=True)
-    return _Switched(native=False, platform=_named(platform) if isinstance(platform, str) else platform)
+        return Switched(native=True)
+    return Switched(native=False, platform=_named(platform) if isinstance(platform, str) else platform)
 
 
 def strict(enabled: bool = True) -> AbstractContextManager[None]:
     """Within the block, a layer that has a kernel for its platform and cannot run it raises `FallbackError`."""
-    return _Switched(strict=enabled)
+    return Switched(strict=enabled)
 
 
 def same_switches() -> AbstractContextManager[None]:
     """Carries this thread's present switches to wherever it is entered."""
-    return _Switched(**vars(switches))
+    return Switched(**vars(switches))
 
 
-class _Switched:
+class Switched:
     """Not a generator, since a retained graph's backward pass enters it again."""
 
     def __init__(self, **values: object) -> None:
         self._values = values
+        self._mode: Any = values.get("batch_invariant") or nullcontext()
         self._previous: list[dict[str, object]] = []
 
     def __enter__(self) -> None:
         self._previous.append(dict(vars(switches)))
         vars(switches).update(self._values)
+        self._mode.__enter__()
 
     def __exit__(self, *_: object) -> None:
+        self._mode.__exit__(None, None, None)
         vars(switches).update(self._previous.pop())
 
 

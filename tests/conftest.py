@@ -67,7 +67,7 @@ def hopper_tiles(triton_platform, monkeypatch):
     from modelzoo.platforms.triton import target
 
     small = replace(target.target_of(DEVICE), multiprocessors=2)
-    hopper = small if ON_GPU else replace(small, shared_memory=232448, tile_copies=True)
+    hopper = small if ON_GPU else replace(small, shared_memory=232448, tile_copies=True, uniform_products=True)
     monkeypatch.setattr(target, "_detect", lambda _: hopper)
     target.target_of.cache_clear()
     yield

@@ -6,7 +6,7 @@ from traceback import format_exception
 
 import torch
 
-from modelzoo.conformance.families import FAMILY_OPTIONS, check_engine, check_forward
+from modelzoo.conformance.families import FAMILY_OPTIONS, check_engine, check_forward, check_invariance
 from modelzoo.conformance.layer_cases import LAYER_CASES
 from modelzoo.conformance.layers import check_backward, check_layer
 from modelzoo.conformance.measures import Finding
@@ -23,6 +23,8 @@ for _case in LAYER_CASES:
 for _family in FAMILY_OPTIONS:
     CHECKS[f"{_family}, model(...)"] = partial(check_forward, _family)
     CHECKS[f"{_family}, Engine"] = partial(check_engine, _family)
+for _family in ("llama", "qwen2_moe", "gemma2", "gpt2"):  # Between them, they have every kernel.
+    CHECKS[f"{_family}, batch invariance"] = partial(check_invariance, _family)
 
 
 def names_matching(words: Sequence[str]) -> list[str]:

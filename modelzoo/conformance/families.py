@@ -10,7 +10,7 @@ from torch import Tensor
 from modelzoo.conformance.inputs import Inputs
 from modelzoo.conformance.measures import Finding, speed_up
 from modelzoo.models import CausalLM, from_config
-from modelzoo.platforms import use_platform
+from modelzoo.platforms import platform_for, use_platform
 from modelzoo.runtime import Engine, explain
 from modelzoo.runtime.explanation import Explanation
 
@@ -82,6 +82,23 @@ def check_engine(family: str, device: torch.device, dtype: torch.dtype, timed: b
     graphs = ["graphs"] if obstacle is None else [] if explanation.graph_obstacle else [f"no graphs: {obstacle}"]
     implementation = "; ".join([blocks, *graphs, *_fallbacks(explanation)])
     return Finding(implementation, error, limit, speed_up(partial(generate, calls[-1]), device) if timed else None)
+
+
+def check_invariance(family: str, device: torch.device, dtype: torch.dtype, timed: bool) -> Finding:
+    """Tokens generated in a batch, from prompts in chunks, have exactly the logprobs that each scores alone."""
+    if not platform_for(device).has_invariant_kernels:
+        return Finding("refused on this platform", 0, 0)
+    inputs = Inputs(device, dtype)
+    model = inputs.place(from_config(config_of(family, SIZES), device="cpu", dtype=torch.float32))
+    new_engine = partial(Engine, model, batch_invariant=True, kv_cache_tokens=4096, progress=False)
+    prompts = [inputs.integers(0, SIZES["vocab_size"], length).tolist() for length in _PROMPT_LENGTHS[0]]
+    results = new_engine(max_batch_tokens=_MAX_BATCH_TOKENS).generate(
+        prompts, max_new_tokens=8, temperature=1.0, seed=0
+    )
+    score = new_engine().score
+    scored = [score(prompt, result.token_ids)[0].logprobs for prompt, result in zip(prompts, results, strict=True)]
+    differences = torch.tensor(scored) - torch.tensor([result.logprobs for result in results])
+    return Finding("modules", float(differences.abs().max()), 0)
 
 
 def _model(family: str, inputs: Inputs) -> CausalLM:

@@ -12,6 +12,8 @@ from modelzoo.checkpoint.tokenizer import load_tokenizer
 from modelzoo.models import from_pretrained
 from modelzoo.models.saving import Origin
 from modelzoo.platforms import platform_for
+from modelzoo.platforms.invariance import invariant_kernels
+from modelzoo.platforms.selection import switches
 from modelzoo.runtime import protocol
 from modelzoo.runtime.block_pool import Limits
 from modelzoo.runtime.generating import GenerationLoop, GenerationRequest, seed_for
@@ -37,6 +39,7 @@ class Engine:
         kv_cache_tokens: the most tokens that the cache may grow to hold.
         memory_share: without `kv_cache_tokens`, the share of the device's free memory that it may grow to take.
         keep_prefix_cache: let a call reuse the prefixes that earlier calls computed, and not only its own.
+        batch_invariant: give each token's log-probability the same bits however it is batched, generated or scored.
         progress: show a progress bar, on a terminal, for calls that last more than two seconds.
     """
 
@@ -51,6 +54,7 @@ class Engine:
         kv_cache_tokens: int | None = None,
         memory_share: float = 0.8,
         keep_prefix_cache: bool = False,
+        batch_invariant: bool = False,
         progress: bool = True,
     ) -> None:
         protocol.check_runnable(model)
@@ -59,7 +63,9 @@ class Engine:
             tokenizer = load_tokenizer(origin.folder, origin.config)
         self._model = model
         report_unapplied(self._defaults)
-        platform = platform_for(next(model.parameters()).device)
+        platform = platform_for(device := next(model.parameters()).device)
+        if batch_invariant:
+            invariant_kernels(device)
         limits = Limits(
             integer("block_size", platform.block_size if block_size is None else block_size, 1),
             integer("max_batch_tokens", platform.max_batch_tokens if max_batch_tokens is None else max_batch_tokens, 1),
@@ -71,7 +77,7 @@ class Engine:
         self.progress = progress
         self._encoder = PromptEncoder(tokenizer, protocol.vocab_size_of(model))
         self._detokenizer = None if tokenizer is None else Detokenizer(tokenizer)
-        self._workspace = Workspace(model, limits, keep_prefix_cache)
+        self._workspace = Workspace(model, limits, keep_prefix_cache, batch_invariant)
 
     @classmethod
     def from_pretrained(cls, source: str | os.PathLike[str], **arguments: Any) -> Self:
@@ -124,12 +130,14 @@ class Engine:
         self, prompts: Prompt | Iterable[Prompt], continuations: Prompt | Iterable[Prompt] | None = None
     ) -> list[Score]:
         """Score each continuation after its prompt or, with none, each prompt after its first token."""
-        if continuations is None:
-            requests = [ScoringRequest.of(ids, 1) for ids in self._encoder.prompts(prompts)]
-        else:
-            pairs = self._encoder.pairs(prompts, continuations)
-            requests = [ScoringRequest.of(prompt + ending, len(prompt)) for prompt, ending in pairs]
         with self._workspace.turn():
+            if continuations is None:
+                requests = [ScoringRequest.of(ids, 1) for ids in self._encoder.prompts(prompts)]
+            else:
+                requests = [
+                    ScoringRequest.of(prompt + ending, len(prompt), as_generated=bool(switches.batch_invariant))
+                    for prompt, ending in self._encoder.pairs(prompts, continuations)
+                ]
             self._max_lengths([(len(request.tokens), 0) for request in requests])
             total = sum(request.length for request in requests if request.needs_steps)
             with self._workspace.scheduled(requests) as scheduler, self._progress_bar("Scoring", total) as bar:

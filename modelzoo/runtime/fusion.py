@@ -161,6 +161,8 @@ class HeadPlan(Plan):
 
 def obstacle_to_fusion(device: torch.device) -> str | None:
     """Why nothing on `device` is fused at present, whatever the model."""
+    if switches.batch_invariant:
+        return "batch invariance is on"
     return "the reference path is forced" if switches.native else inspection.global_interception(device)
 
 

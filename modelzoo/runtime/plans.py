@@ -6,8 +6,9 @@ from torch import Tensor
 
 from modelzoo.layers import MLP, LogitsProcessor, MoE, RaggedBatch, Rotation, SiluAndMul
 from modelzoo.layers.activation import gelu_named
-from modelzoo.layers.attention import check_inputs, pages_of, update_cache
+from modelzoo.layers.attention import check_inputs, update_cache
 from modelzoo.layers.experts import check_choices
+from modelzoo.layers.kv_cache import pages_of
 from modelzoo.layers.moe import check_router_logits
 from modelzoo.layers.norm import fused_norm
 from modelzoo.models import Gemma2Block

@@ -8,6 +8,7 @@ from hashlib import blake2b
 import torch
 from torch import Tensor, nn
 
+from modelzoo.platforms import batch_invariant
 from modelzoo.runtime import inspection
 from modelzoo.runtime.prompts import Tokens
 from modelzoo.runtime.survey import Survey
@@ -90,6 +91,7 @@ class _ModelState:
                 kind = (tensor.shape[-1], tensor.dtype, tensor.device)
                 if kind not in probes:
                     probes[kind] = torch.arange(1, kind[0] + 1, device=tensor.device).sin().to(tensor.dtype)
-                tensor = nn.functional.linear(probes[kind][None], tensor.flatten(0, -2))
+                with batch_invariant(False):
+                    tensor = nn.functional.linear(probes[kind][None], tensor.flatten(0, -2))
             parts.append(tensor.flatten())
         return torch.cat([part.to(self._survey.device, torch.float32) for part in parts])

@@ -27,11 +27,15 @@ class ScoringRequest(Request):
         return self.first_scored - 1
 
     @classmethod
-    def of(cls, tokens: Tokens, first_scored: int) -> "ScoringRequest":
+    def of(cls, tokens: Tokens, first_scored: int, *, as_generated: bool = False) -> "ScoringRequest":
+        """With `as_generated`, a RoPE that depends on length treats the scored tokens as it does generated ones."""
         total = len(tokens)
+        prompt_length = first_scored if as_generated else total
         # The last token is only predicted, never run.
         length = total - 1 if first_scored < total else total
-        return cls(tokens=tokens, length=length, max_length=total, prompt_length=total, first_scored=first_scored)
+        return cls(
+            tokens=tokens, length=length, max_length=total, prompt_length=prompt_length, first_scored=first_scored
+        )
 
 
 def run_scoring(

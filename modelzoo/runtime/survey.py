@@ -52,7 +52,8 @@ class Survey:
 
     def switches(self) -> Hashable:
         """What, outside the model, decides its arithmetic."""
-        return platform_for(self.device), switches.native, switches.strict, torch.backends.cuda.matmul.fp32_precision
+        ours = switches.native, switches.strict, bool(switches.batch_invariant)
+        return platform_for(self.device), *ours, torch.backends.cuda.matmul.fp32_precision
 
 
 @contextmanager

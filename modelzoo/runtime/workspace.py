@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import nn
 
-from modelzoo.platforms import platform_for
+from modelzoo.platforms import batch_invariant, platform_for
 from modelzoo.runtime.block_pool import BlockPool, Limits
 from modelzoo.runtime.holdings import Holdings
 from modelzoo.runtime.reuse import ReusePolicy
@@ -21,8 +21,9 @@ from modelzoo.runtime.survey import Survey, evaluating
 class Workspace:
     """One call runs at a time. A stream gives up its turn between tokens, and its blocks if another call needs them."""
 
-    def __init__(self, model: nn.Module, limits: Limits, keeps_prefixes: bool) -> None:
+    def __init__(self, model: nn.Module, limits: Limits, keeps_prefixes: bool, is_invariant: bool) -> None:
         self._model = model
+        self._is_invariant = is_invariant
         self._limits = limits
         self._policy = ReusePolicy(keeps_prefixes)
         self._lock = threading.Lock()
@@ -52,6 +53,8 @@ class Workspace:
                     if survey.cache_layout != self._survey.cache_layout:
                         self.clear()
                     self._survey = survey
+                if self._is_invariant:
+                    modes.enter_context(batch_invariant())
                 yield
             except BaseException:
                 if resumes is not None:  # Now, before another thread's call can see the stream's blocks.

@@ -28,6 +28,7 @@ from modelzoo.platforms.cpu.simd import (
     where_less,
 )
 from modelzoo.platforms.fused import Pages
+from modelzoo.platforms.selection import switches
 
 _KEY_TILE = 32
 #: A head's working memory holds a tile of scores, then these, and last its query. The sum is of weighted values.
@@ -170,7 +171,7 @@ def decode_attention(
     """Fill the first rows of the dense `out`. The queries' own keys are already cached. Sequence -1 gives zeros."""
     q, (rows, heads, head_dim), threads = q.contiguous(), q.shape, torch.get_num_threads()
     kv_heads, splits = pages.keys.shape[1], min(threads, -(-_PIECES_PER_THREAD * threads // max(rows, 1)))
-    partials, log_masses = out, None
+    splits, partials, log_masses = 1 if switches.batch_invariant else splits, out, None
     if splits > 1:
         partials = empty(q, (rows, splits, heads, head_dim), torch.float32)
         log_masses = empty(partials, (rows, splits, heads))

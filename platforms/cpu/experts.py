@@ -10,6 +10,7 @@ from modelzoo.platforms.cpu.norm import add_normed
 from modelzoo.platforms.cpu.product import product
 from modelzoo.platforms.cpu.rows import allocate, padded, peak_of, release, widen
 from modelzoo.platforms.fused import Norm, Routing
+from modelzoo.platforms.selection import switches
 
 #: Each thread reads every pair's row, which beyond this many no longer stay in its cache.
 _MAX_ROUTED_PAIRS = 256
@@ -57,7 +58,11 @@ def run_experts(
 ) -> Tensor:
     """See `FusedKernels.run_experts`."""
     weights, chosen = weights.float().contiguous(), chosen.long().contiguous()
-    if 0 < chosen.numel() <= _MAX_ROUTED_PAIRS:
+    most_tokens = max(_MAX_ROUTED_PAIRS // max(chosen.shape[1], 1), 1)
+    if switches.batch_invariant and len(x) > most_tokens:
+        parts = zip(*(tensor.split(most_tokens) for tensor in (x, weights, chosen)), strict=True)
+        return torch.cat([run_experts(rows, shares, ids, gate_up, down, activation) for rows, shares, ids in parts])
+    if chosen.numel() and len(x) <= most_tokens:
         activated = product(x, gate_up, norm=norm, activation=activation, gated=True, routing=Routing(chosen))
         return product(activated, down, residual=residual, routing=Routing(chosen, weights))
     x, experts = x if norm is None else add_normed(None, x, norm), len(down)

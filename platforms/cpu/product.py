@@ -9,8 +9,9 @@ from modelzoo.platforms.cpu.launch import Data, Floats, Kernel, Longs, Typed, de
 from modelzoo.platforms.cpu.norm import add_normed, read_affine, rescale, unit_scale
 from modelzoo.platforms.cpu.rows import allocate, fill, narrow, padded, release, widen, write
 from modelzoo.platforms.cpu.simd import address_of, as_int64, as_kind_of, lane, past
-from modelzoo.platforms.cpu.tall_product import max_rows, tall_product
+from modelzoo.platforms.cpu.tall_product import cached_rows, max_rows, tall_product
 from modelzoo.platforms.fused import Norm, Routing, product_shape
+from modelzoo.platforms.selection import switches
 
 #: Threads divide the outputs in units of this many, a cache line's worth at least.
 _TASK_OUTPUTS = 32
@@ -128,8 +129,11 @@ def product(
     if norm is not None:
         x, norm = norm_for_products(x, norm)
     rows, inputs = x.shape
-    if routing is None and rows > max_rows(weight.dtype, inputs):
+    if routing is None and not switches.batch_invariant and rows > max_rows(weight.dtype, inputs):
         return tall_product(x, weight, bias, activation, gated, soft_cap, gate, residual, consumes_residual)
+    if routing is None and rows > cached_rows(inputs):
+        assert activation is soft_cap is gate is residual is None
+        return torch.cat([product(part, weight, bias) for part in x.split(cached_rows(inputs))])
     out = empty(x, shape, torch.float32 if unrounded else None)
     norm_weight, eps, norm_offset, center, norm_bias = norm or (None, 0.0, 0.0, False, None)
     chosen, shares = routing or (None, None)

@@ -17,10 +17,14 @@ def _has_product_for(dtype: torch.dtype) -> bool:
     return dtype == torch.float32 or has_matrix_unit(dtype) or (dtype == torch.bfloat16 and has_feature("avx512_bf16"))
 
 
+def cached_rows(inputs: int) -> int:
+    """The most rows that our own kernel takes at a time. They have to stay in a core's cache."""
+    return max(min(128, _CACHED_ELEMENTS // max(inputs, 1)), 4)
+
+
 def max_rows(dtype: torch.dtype, inputs: int) -> int:
-    """The most rows for which our own kernel is the faster. They have to stay in a core's cache."""
-    most = 8 if has_matrix_unit(dtype) else 28 if _has_product_for(dtype) else 128
-    return max(min(most, _CACHED_ELEMENTS // max(inputs, 1)), 4)
+    """The most rows for which our own kernel is the faster."""
+    return min(8 if has_matrix_unit(dtype) else 28 if _has_product_for(dtype) else 128, cached_rows(inputs))
 
 
 def tall_product(

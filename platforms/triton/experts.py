@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from modelzoo.platforms.fused import Norm, Routing
+from modelzoo.platforms.selection import switches
 from modelzoo.platforms.triton.activation import gated_activation, gated_activation_backward
 from modelzoo.platforms.triton.grouped_product import grouped_product, matrix_gradients
 from modelzoo.platforms.triton.launch import await_inputs, ceil_div, launch, operator
@@ -93,7 +94,8 @@ def run_experts(
     """For `x` `[tokens, hidden]`: `residual` plus the sum over its `chosen` experts' gated MLPs, times `weights`."""
     (experts, hidden, width), pairs, out = down.shape, chosen.numel(), x.new_empty(x.shape)
     # With this few pairs, hardly any two share an expert, so sorting would spare no reading.
-    in_pairs = 0 < chosen.shape[1] <= _MAX_UNROLLED_CHOICES and (x.shape[0] == 1 or 4 * pairs <= experts)
+    is_few = x.shape[0] == 1 or 4 * pairs <= experts
+    in_pairs = is_few and 0 < chosen.shape[1] <= _MAX_UNROLLED_CHOICES and not switches.batch_invariant
     if norm is not None and (norm.center or not in_pairs):
         x, norm = normed(x, norm), None
     if in_pairs:

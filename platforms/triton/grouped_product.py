@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from modelzoo.platforms.selection import switches
 from modelzoo.platforms.triton.functions import finish
 from modelzoo.platforms.triton.launch import await_inputs, ceil_div, clamp, launch, operator, power_of_two, tiles_of
 from modelzoo.platforms.triton.target import Target, target_of
@@ -146,7 +147,8 @@ def _matrix_gradient_kernel(
 
 def _tiling(target: Target, pairs_per_expert: int, dtype: torch.dtype, gated: bool) -> dict[str, int]:
     """Tall tiles where experts have many rows; else narrow ones, so that reading the weights fills the device."""
-    if dtype == torch.float32 or target.shared_memory < 200 * 1024:
+    is_fixed = switches.batch_invariant and not target.uniform_products
+    if is_fixed or dtype == torch.float32 or target.shared_memory < 200 * 1024:
         return {"ROW_TILE": 32, "OUTPUT_TILE": 64, "INPUT_TILE": 32, "num_warps": 4, "num_stages": 2}
     if pairs_per_expert > 48:
         return {

@@ -105,6 +105,13 @@ def unit_stride(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
+def predictable(tensor: Tensor) -> Tensor:
+    """`tensor`, dense and aligned. Triton lays a sum out by what it knows of strides and addresses."""
+    if not tensor.is_contiguous() or tensor.data_ptr() % 16:
+        tensor = tensor.clone(memory_format=torch.contiguous_format)
+    return tensor.view(-1).view(tensor.shape)  # The stride of a dimension of one element can be anything.
+
+
 def as_rows(tensor: Tensor, trailing: int = 1) -> Tensor:
     """`tensor` with all but its `trailing` last dimensions merged into one: a view wherever the strides allow."""
     if tensor.ndim <= trailing:

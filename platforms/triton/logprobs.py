@@ -5,7 +5,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from modelzoo.platforms.triton.launch import await_inputs, ceil_div, launch, operator, power_of_two, unit_stride
+from modelzoo.platforms.selection import switches
+from modelzoo.platforms.triton.launch import (
+    await_inputs,
+    ceil_div,
+    launch,
+    operator,
+    power_of_two,
+    predictable,
+    unit_stride,
+)
 
 _TILE = 4096
 
@@ -103,7 +112,7 @@ def token_logprobs_backward(grad: Tensor, logits: Tensor, targets: Tensor, logpr
 
 @operator(writes=("logprobs", "likeliest"))
 def _token_logprobs(logits: Tensor, targets: Tensor | None, logprobs: Tensor, likeliest: Tensor) -> None:
-    logits = unit_stride(logits)
+    logits = predictable(logits) if switches.batch_invariant else unit_stride(logits)
     rows, width = logits.shape
     tiles = ceil_div(width, _TILE)
     peaks, masses = (logits.new_empty(rows * tiles, dtype=torch.float32) for _ in range(2))

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from modelzoo.platforms.fused import Norm
+from modelzoo.platforms.selection import switches
 from modelzoo.platforms.triton.launch import (
     as_rows,
     ceil_div,
@@ -13,6 +14,7 @@ from modelzoo.platforms.triton.launch import (
     launch,
     operator,
     power_of_two,
+    predictable,
     release_dependents,
     wait_for_inputs,
 )
@@ -133,6 +135,8 @@ def _normalize(
 ) -> None:
     """`skip` is added last. `weight_ready` promises that no queued work is changing the weight."""
     width = x.shape[-1]
+    if switches.batch_invariant:
+        x, residual, addition = predictable(x), *(t if t is None else predictable(t) for t in (residual, addition))
     if x.ndim > 2 and x.stride(-3) != x.shape[-2] * x.stride(-2):
         x = as_rows(x, 2)  # Heads split out of a packed projection: two row strides spare a copy.
         inner_rows = x.shape[1]
@@ -171,7 +175,7 @@ def normalize(
 
     `out` is used where its layout and dtype allow; otherwise the result is a new tensor.
     """
-    out_dtype = out_dtype or x.dtype
+    out_dtype, out = out_dtype or x.dtype, None if switches.batch_invariant else out
     if out is None or out.shape != x.shape or out.dtype != out_dtype or not out.is_contiguous():
         out = x.new_empty(x.shape, dtype=out_dtype)
     sum_out = None if residual is None else x.new_empty(x.shape, dtype=sum_dtype or out_dtype)

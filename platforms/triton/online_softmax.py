@@ -101,17 +101,20 @@ def attend_range(
     KEY_TILE: tl.constexpr,
     tiles: tl.tensor = None,
     gap: tl.tensor = None,
+    oldest: tl.tensor = None,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """`fold` in the keys at `start` to `stop`. Without `MASKED`, these must be whole tiles that every query sees.
 
     Such a range may be read through `tiles`: those of the keys and the values, and the row and column of position 0.
-    A `gap`, the start and the stop of some whole tiles, is left out.
+    A `gap`, the start and the stop of some whole tiles, is left out. Keys before `oldest` are not read.
     """
     features = tl.arange(0, q.shape[1])[None, :]
     for visited in range(start, stop if gap is None else stop - (gap[1] - gap[0]), KEY_TILE):
         tile_start = visited if gap is None else tl.where(visited < gap[0], visited, visited + gap[1] - gap[0])
         key_positions = tile_start + tl.arange(0, KEY_TILE)
         written = key_positions < stop if MASKED else tl.full([KEY_TILE], True, tl.int1)
+        if oldest is not None:
+            written &= key_positions >= oldest
         if tiles is None:
             k, v = load_keys_and_values(
                 keys, values, key_stride, value_stride, block_table, key_positions, written, features, BLOCK_SIZE,

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from modelzoo.platforms.selection import switches
 from modelzoo.platforms.triton.launch import (
     await_inputs,
     ceil_div,
@@ -54,6 +55,7 @@ def _prefill_kernel(
     ROW_TILE: tl.constexpr,
     PACKED_HEADS: tl.constexpr,
     KEY_TILE: tl.constexpr,
+    INVARIANT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     await_inputs(PDL)
@@ -83,7 +85,8 @@ def _prefill_kernel(
     queries = first_query + tl.arange(0, ROW_TILE) // PACKED_HEADS
     rows, heads = first_row + queries, head + tl.arange(0, ROW_TILE) % PACKED_HEADS
     features = tl.arange(0, DIM_TILE)[None, :]
-    mask = (queries < new_length)[:, None] & (features < HEAD_DIM)
+    live = queries < tl.minimum(first_query + QUERY_TILE, new_length)
+    mask = live[:, None] & (features < HEAD_DIM)
     query = tl.load(q + (rows * q_token_stride + heads * q_head_stride)[:, None] + features, mask, other=0.0)
     positions = cached_length + queries
     first_position = cached_length + first_query
@@ -95,9 +98,13 @@ def _prefill_kernel(
     mass = tl.zeros([ROW_TILE], tl.float32)
     query_documents = None
     seen_by_all = None
-    if documents is not None:
+    oldest = None
+    if INVARIANT:  # Key tiles lie at fixed positions, and one that a query cannot see leaves its sums as they are.
+        if WINDOW is not None:
+            oldest, start = start, start // KEY_TILE * KEY_TILE
+    elif documents is not None:
         documents += first_row
-        query_documents = tl.maximum(tl.load(documents + queries, queries < new_length, other=0), 0)
+        query_documents = tl.maximum(tl.load(documents + queries, live, other=0), 0)
     else:
         # Only the window's far edge and the diagonal need masks; every query sees the tiles between them.
         edge = 0 if WINDOW is None else start + tl.cdiv(tl.maximum(stop - WINDOW - start, 0), KEY_TILE) * KEY_TILE
@@ -115,11 +122,11 @@ def _prefill_kernel(
     total, peak, mass = attend_range(
         query, total, peak, mass, keys, values, key_stride, value_stride, block_tables, start, stop,
         positions, documents, query_documents, scale, SOFT_CAP, WINDOW, True, BLOCK_SIZE, HEAD_DIM, KEY_TILE,
-        None, seen_by_all,
+        None, seen_by_all, oldest,
     )  # fmt: skip
     tl.store(out + (rows * HEADS + heads)[:, None] * HEAD_DIM + features, normalized(total, mass), mask)
     if log_masses is not None:
-        tl.store(log_masses + rows * HEADS + heads, log2_mass(peak, mass), queries < new_length)
+        tl.store(log_masses + rows * HEADS + heads, log2_mass(peak, mass), live)
 
 
 def _tiling(target: Target, dim_tile: int, dtype: torch.dtype, is_paged: bool, is_plain: bool) -> dict[str, int]:
@@ -138,6 +145,13 @@ def _tiling(target: Target, dim_tile: int, dtype: torch.dtype, is_paged: bool, i
         if (queries + 2 * keys * buffers) * row_bytes < 0.9 * target.shared_memory:
             break
     return {"ROW_TILE": queries, "KEY_TILE": keys, "num_warps": 8 if queries == 128 else 4, "num_stages": stages}
+
+
+def _invariant_tiling(target: Target, dim_tile: int, dtype: torch.dtype) -> dict[str, int]:
+    """One tile serves prompts and decoding. It is short, since a decoding sequence fills only a few of its rows."""
+    if dtype == torch.float32 or target.shared_memory < 200 * 1024:
+        return _tiling(target, dim_tile, dtype, is_paged=True, is_plain=False)
+    return {"ROW_TILE": 64, "KEY_TILE": 64 if dim_tile <= 128 else 32, "num_warps": 4, "num_stages": 5}
 
 
 @operator(writes=("out", "log_masses"))
@@ -172,20 +186,24 @@ def prefill_attention(
         q, scale = -q, -scale
     is_dense = block_tables is documents is None and dim_tile == head_dim == keys.stride(1) == values.stride(1)
     is_plain = is_dense and soft_cap is window is None
-    tiling = _tiling(target_of(q.device), dim_tile, q.dtype, block_tables is not None, is_plain)
+    group, is_invariant = heads // keys.shape[1], bool(switches.batch_invariant)
+    if is_invariant:
+        tiling = _invariant_tiling(target_of(q.device), dim_tile, q.dtype)
+        packed = max(count for count in range(1, 2 * _MAX_PACKED_HEADS + 1) if group % count == 0)
+    else:
+        tiling = _tiling(target_of(q.device), dim_tile, q.dtype, block_tables is not None, is_plain)
+        packed = min(group & -group, _MAX_PACKED_HEADS)
     tiles = [None, None]
     if is_dense:
         tiles = [tiles_of(stored.flatten(1), [tiling["KEY_TILE"], head_dim]) for stored in (keys, values)]
         tiles = tiles if all(tiles) else [None, None]
-    group = heads // keys.shape[1]
-    packed = min(group & -group, _MAX_PACKED_HEADS)
     launch(
-        _prefill_kernel, (num_sequences * ceil_div(max_new_length * packed, tiling["ROW_TILE"]) * heads // packed,),
+        _prefill_kernel, (num_sequences * ceil_div(max_new_length, tiling["ROW_TILE"] // packed) * heads // packed,),
         q, keys, values, out, log_masses, block_tables, starts, new_lengths, cached_lengths, documents, *tiles,
         first_sequence, max_new_length, 0 if block_tables is None else block_tables.stride(0),
         *q.stride()[:2], *keys.stride()[:2], *values.stride()[:2], scale,
         SOFT_CAP=soft_cap, WINDOW=window, BLOCK_SIZE=block_size, HEADS=heads, GROUP=group,
-        HEAD_DIM=head_dim, DIM_TILE=dim_tile, PACKED_HEADS=packed, **tiling,
+        HEAD_DIM=head_dim, DIM_TILE=dim_tile, PACKED_HEADS=packed, INVARIANT=is_invariant, **tiling,
     )  # fmt: skip
 
 

@@ -13,11 +13,13 @@ import triton.language as tl
 from torch import Tensor
 
 from modelzoo.platforms.fused import Norm, Routing, product_shape
+from modelzoo.platforms.selection import switches
 from modelzoo.platforms.triton.functions import finish
 from modelzoo.platforms.triton.launch import ceil_div, clamp, launch, power_of_two, release_dependents, wait_for_inputs
 from modelzoo.platforms.triton.norm import normed
 from modelzoo.platforms.triton.tall_product import tall_product
 from modelzoo.platforms.triton.target import Target, target_of
+from modelzoo.platforms.triton.tiled_product import invariant_product
 
 _MAX_ROWS = 32
 #: A thread loads this many neighbouring values at once, and so can sum them without any other thread.
@@ -272,6 +274,9 @@ def product(
     if norm is not None:
         x, norm = norm_for_products(x, norm)
     shape = product_shape(x, weight, bias, norm, gated, gate, residual, routing)
+    if switches.batch_invariant:
+        assert norm is activation is soft_cap is gate is residual is routing is None
+        return invariant_product(x, weight, bias)
     rows, (lines, inputs), (chosen, shares) = shape[0], weight.shape[-2:], routing or (None, None)
     if rows == 1 or routing is not None:
         tiling = _one_row_tiling(inputs, 1 if shares is None else shares.shape[1], weight.itemsize)

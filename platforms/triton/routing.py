@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from modelzoo.platforms.triton.launch import await_inputs, launch, operator, power_of_two, unit_stride
+from modelzoo.platforms.selection import switches
+from modelzoo.platforms.triton.launch import await_inputs, launch, operator, power_of_two, predictable, unit_stride
 
 _SORT_TILE = 2048
 
@@ -62,7 +63,7 @@ def _sort_kernel(
 
 @operator(writes=("weights", "chosen"))
 def _choose_experts(logits: Tensor, weights: Tensor, chosen: Tensor, renormalize: bool) -> None:
-    logits = unit_stride(logits)
+    logits = predictable(logits) if switches.batch_invariant else unit_stride(logits)
     tokens, experts = logits.shape
     launch(
         _top_k_kernel, (tokens,), logits, weights, chosen, logits.stride(0),

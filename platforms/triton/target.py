@@ -26,6 +26,8 @@ class Target:
     dependent_launch: bool = False
     #: Whether a copy engine moves whole tiles to and from shared memory, as on NVIDIA Hopper and later.
     tile_copies: bool = False
+    #: Whether a 16-bit product has the same bits from tiles of any shape, as it has been seen to on Hopper.
+    uniform_products: bool = False
     #: On NVIDIA, where `launch_directly` knows everything that Triton compiles a kernel for.
     direct_launch: bool = False
 
@@ -38,6 +40,7 @@ class Target:
             max_stages=None,
             dependent_launch=is_hopper,
             tile_copies=is_hopper,
+            uniform_products=properties.major == 9,
             direct_launch=not triton.knobs.runtime.interpret,
         )
 

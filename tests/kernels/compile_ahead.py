@@ -10,6 +10,7 @@ interpreter cannot be compiled.
 import json
 import sys
 from dataclasses import replace
+from itertools import product
 from types import SimpleNamespace
 
 import torch
@@ -21,7 +22,7 @@ from benchmarks.shapes import SHAPES
 from modelzoo import layers
 from modelzoo.conformance.inputs import Inputs
 from modelzoo.conformance.layer_cases import LAYER_CASES
-from modelzoo.platforms import current_platform, strict, use_platform
+from modelzoo.platforms import batch_invariant, current_platform, strict, use_platform
 from modelzoo.platforms import triton as kernel_set
 from modelzoo.platforms.triton import target
 from modelzoo.runtime.advance import Advance
@@ -72,6 +73,8 @@ def serve(shape):
         batch.finalize()
         batch.plans = plans_for(model, current_platform())
         logits = model(batch.token_ids, batch=batch).logits
+    with batch_invariant():
+        model(batch.token_ids, batch=batch)
     tokens, logprobs = sampler.choose(logits, batch.positions, Rules(0.7, 5, 0.9, 0.1, 1.0))
     Advance()(logprobs, tokens, batch)
     return model
@@ -89,6 +92,9 @@ def run_what_no_published_shape_does():
         if case.name.startswith(("LayerNorm", "TokenAttention, ", "RotaryEmbedding, ", "RMSNorm, every")):
             call = case.build(Inputs(torch.device("cpu"), torch.float16))
             call.layer.to(META)(*(arg.to(META) if isinstance(arg, torch.Tensor) else arg for arg in call.args))
+    with batch_invariant():
+        for dtype, rows, outputs in product((torch.bfloat16, torch.float32), (1, 256, 4096), (60, 2048, 16384)):
+            layers.Linear(1024, outputs, bias=False).to(META, dtype)(torch.zeros(rows, 1024, device=META, dtype=dtype))
     layers.LayerNorm(20000).to(META)(torch.zeros(2, 20000, device=META))
     layer, inputs = layers.Attention(2, 2, 256), Inputs(META, torch.float32)
     batch = layers.RaggedBatch(layers.PagedKVCache([layer], 1, device=META), 3, 2, 16)

@@ -21,8 +21,7 @@ def test_every_kernel_compiles_within_the_targets_limits(target):
 
     sources = "".join(file.read_text() for file in Path(modelzoo.platforms.triton.__file__).parent.glob("*.py"))
     kernels = set(re.findall(r"def (_\w+_kernel)\(", sources))
-    needs_copy_engine = set() if target == "sm_90" else {"_gated_product_kernel"}
-    assert {needs["kernel"] for needs in launches} == kernels - needs_copy_engine
+    assert {needs["kernel"] for needs in launches} == kernels
     hoppers_own = {"launch_pdl", "maxnreg"} if target == "sm_90" else set()
     assert {option for needs in launches for option in needs["options"]} == {"num_warps", "num_stages"} | hoppers_own
     if target != "intel":

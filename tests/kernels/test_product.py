@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from modelzoo.layers.activation import activate
 from modelzoo.layers.activation import gated as gated_activation
-from modelzoo.platforms import current_platform
+from modelzoo.platforms import batch_invariant, current_platform
 from modelzoo.platforms.fused import Norm
 from tests.support import ON_GPU, assert_close, randn
 
@@ -91,6 +91,14 @@ def test_many_gated_rows(hopper_tiles, rows, inputs, outputs):
     """The last two shapes are not aligned for the copy engine."""
     x, weight = randn(rows, inputs, dtype=torch.float16), randn(2 * outputs, inputs, dtype=torch.float16)
     check(x, weight / inputs**0.5, activation="gelu_tanh", gated=True)
+
+
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(0, 8, 8), (1, 264, 24), (70, 70, 33), (250, 72, 300)])
+def test_batch_invariant_products(hopper_tiles, rows, inputs, outputs):
+    x, weight, bias = (randn(*shape, dtype=torch.float16) for shape in ((rows, inputs), (outputs, inputs), (outputs,)))
+    with batch_invariant():
+        out = current_platform().fused_kernels().product(x, weight, bias)
+    assert_close(out, torch.addmm(bias.float(), x.float(), weight.float().T).half())
 
 
 def test_the_residual_is_left_alone_unless_it_is_given_up():
