@@ -15,6 +15,9 @@ class _ModelConfig:
     #: Dotted names of classes or factories, by slot or name pattern.
     parts: dict[str, str] = field(default_factory=dict)
     overrides: dict[str, Any] = field(default_factory=dict)
+    #: Under `torchrun`, the command line takes 1 to mean every process that was started.
+    tensor_parallel: int = 1
+    expert_parallel: bool = False
 
 
 @dataclass

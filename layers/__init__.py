@@ -12,8 +12,10 @@ from modelzoo.layers.mlp import MLP, GatedMLP
 from modelzoo.layers.moe import MoE, TopKRouter
 from modelzoo.layers.norm import Gemma3RMSNorm, GemmaRMSNorm, LayerNorm, RMSNorm
 from modelzoo.layers.op import FallbackError, MultiPlatformOp, kernel
+from modelzoo.layers.parallel import ColumnParallelLinear, ParallelExperts, RowParallelLinear, VocabParallelEmbedding
 from modelzoo.layers.rope import RotaryEmbedding, Rotation
 from modelzoo.layers.slot_table import SlotTable
+from modelzoo.layers.split import Split
 from modelzoo.layers.swappable import Swappable
 from modelzoo.layers.token_attention import TokenAttention
 
@@ -21,6 +23,7 @@ __all__ = [
     "MLP",
     "Attention",
     "CacheWrite",
+    "ColumnParallelLinear",
     "Embedding",
     "Experts",
     "FallbackError",
@@ -36,14 +39,18 @@ __all__ = [
     "Packing",
     "PaddedBatch",
     "PagedKVCache",
+    "ParallelExperts",
     "RMSNorm",
     "RaggedBatch",
     "RotaryEmbedding",
     "Rotation",
+    "RowParallelLinear",
     "SiluAndMul",
     "SlotTable",
+    "Split",
     "Swappable",
     "TokenAttention",
     "TopKRouter",
+    "VocabParallelEmbedding",
     "kernel",
 ]

@@ -39,14 +39,16 @@ class Experts(KernelOp):
     def forward_native(self, x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
         check_choices(self, x, weights, chosen)
         out = torch.zeros_like(widen(x))
-        in_use = range(len(self.down_proj)) if torch.compiler.is_compiling() else chosen.unique().tolist()
+        in_use: Sequence[int] = range(len(self.down_proj))
+        if not torch.compiler.is_compiling():
+            # With none chosen, one runs on no tokens: other ranks would wait in vain for this one's gradient.
+            in_use = [expert for expert in chosen.unique().tolist() if expert in in_use] or in_use[:1]
         # Indexing the stacks instead would make a gradient the size of a whole stack for each expert.
         gate_up, down = self.gate_up_proj.unbind(), self.down_proj.unbind()
         for expert in in_use:
-            if 0 <= expert < len(down):
-                tokens, choices = torch.where(chosen == expert)
-                result = F.linear(gated(F.linear(x[tokens], gate_up[expert]), self.activation), down[expert])
-                out.index_add_(0, tokens, result.to(out.dtype) * weights[tokens, choices, None].to(out.dtype))
+            tokens, choices = torch.where(chosen == expert)
+            result = F.linear(gated(F.linear(x[tokens], gate_up[expert]), self.activation), down[expert])
+            out.index_add_(0, tokens, result.to(out.dtype) * weights[tokens, choices, None].to(out.dtype))
         return out.to(x.dtype)
 
     def decline_cuda(self, x: Tensor, *args: Any, **kwargs: Any) -> str | None:

@@ -29,10 +29,14 @@ class Linear(MultiPlatformOp, nn.Linear):
         return None if bias is None or bias.stride() == (1,) else "the bias is not a dense vector"
 
     def forward_cpu(self, x: Tensor) -> Tensor:
-        if x.ndim == 2:
-            return cpu.kernels.product(x, self.weight, self.bias)
-        values = cpu.kernels.product(x[None].flatten(0, -2), self.weight, self.bias)
-        return values.view(*x.shape[:-1], values.shape[1])
+        return cpu_linear(x, self.weight, self.bias)
+
+
+def cpu_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if x.ndim == 2:
+        return cpu.kernels.product(x, weight, bias)
+    values = cpu.kernels.product(x[None].flatten(0, -2), weight, bias)
+    return values.view(*x.shape[:-1], values.shape[1])
 
 
 class Packing:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -14,6 +14,8 @@ from modelzoo.layers.batch import RaggedBatch
 from modelzoo.layers.gradients import WithTensors, differentiable, is_intercepted, recomputed
 from modelzoo.layers.linear import Linear
 from modelzoo.layers.op import KernelOp, MultiPlatformOp, kernel, widen
+from modelzoo.layers.parallel import ColumnParallelLinear
+from modelzoo.layers.reductions import gathered
 from modelzoo.platforms import cpu
 
 Head = Callable[[Tensor], Tensor]
@@ -113,11 +115,8 @@ class LogitsProcessor(MultiPlatformOp):
         if batch is not None and not batch.all_logits:
             hidden = batch.last_tokens(hidden)
         logits = head(hidden)
-        if self.group is not None and self.group.size() > 1:
-            shards = [logits.new_empty(logits.shape) for _ in range(self.group.size())]
-            dist.all_gather(shards, logits.detach().contiguous(), group=self.group)
-            shards[self.group.rank()] = logits  # Keeps this rank's shard in the autograd graph.
-            logits = torch.cat(shards, -1)
+        if self.group is not None:
+            logits = gathered(logits, self.group)
         if logits.shape[-1] > self.vocab_size:
             logits = logits[..., : self.vocab_size]
         return soft_capped(logits if self.scale == 1 else logits * self.scale, self.soft_cap)
@@ -148,16 +147,16 @@ class LogitsProcessor(MultiPlatformOp):
         return PromptScores(per_prompt, torch.stack(means) if means else logprobs[:0])
 
 
-def _repeatable_head(processor: LogitsProcessor, head: Head) -> Head | None:
+def _repeatable_head(processor: LogitsProcessor, head: Any) -> Head | None:
     """`head`, bound to its present weights, if projecting again in the backward pass is sure to give the same logits.
 
     By then a hook may have been removed, or user code switched to another mode, so those keep their logits instead.
     """
-    if type(head) is not Linear or type(processor) is not LogitsProcessor:
+    if type(head) not in (Linear, ColumnParallelLinear) or type(processor) is not LogitsProcessor:
         return None
     if any(map(is_intercepted, (head, processor, processor.logprobs))):
         return None
-    return partial(Linear.forward_native, cast(Linear, WithTensors(head, weight=head.weight, bias=head.bias)))
+    return partial(type(head).forward_native, WithTensors(head, weight=head.weight, bias=head.bias))
 
 
 def _check_targets(logits: Tensor, targets: Tensor | None) -> None:

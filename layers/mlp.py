@@ -1,14 +1,20 @@
 """Feed-forward layers."""
 
+from __future__ import annotations
+
+import torch.distributed as dist
 from torch import Tensor
 
 from modelzoo.layers.activation import GeluAndMul, SiluAndMul, activate, activation_named
 from modelzoo.layers.linear import Linear, Packing
+from modelzoo.layers.reductions import on_share
 from modelzoo.layers.swappable import Swappable
 
 
 class GatedMLP(Swappable):
     slot = "mlp"
+    #: The ranks that share its features between them, if it is split.
+    group: dist.ProcessGroup | None = None
 
     def __init__(self, hidden_size: int, intermediate_size: int, activation: str = "silu", bias: bool = False) -> None:
         super().__init__()
@@ -19,7 +25,7 @@ class GatedMLP(Swappable):
         self.down_proj = Linear(intermediate_size, hidden_size, bias=bias)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return self.down_proj(self.act_fn(self.gate_up_proj(hidden)))
+        return self.down_proj(on_share(self.act_fn, self.group)(self.gate_up_proj(hidden)))
 
 
 class MLP(Swappable):

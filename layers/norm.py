@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from modelzoo.layers.gradients import needs_gradient
 from modelzoo.layers.norm_kernels import (
     Settings,
+    aiter_summed_norm,
     ascend_norm,
     check_shapes,
     cpu_norm,
@@ -21,6 +22,7 @@ from modelzoo.layers.norm_kernels import (
     why_not_ascend,
 )
 from modelzoo.layers.op import into, kernel, widen
+from modelzoo.layers.reductions import summed
 from modelzoo.layers.repeating import RepeatingOp
 from modelzoo.platforms import cpu
 from modelzoo.platforms.fused import Norm
@@ -66,14 +68,21 @@ class _ResidualNorm(_Norm):
     group: dist.ProcessGroup | None
 
     def forward_with_allreduce_fusion(
-        self, x: Tensor, residual: Tensor | None = None, post_residual_addition: Tensor | None = None
+        self,
+        x: Tensor,
+        residual: Tensor | None = None,
+        post_residual_addition: Tensor | None = None,
+        *,
+        inplace: bool = False,
     ) -> Normed:
-        """Sum `x` over the layer's `group`, once, and then act as `forward` does."""
-        if self.group is not None and self.group.size() > 1:
-            # The copy is dense, as gloo needs, and passes each rank's share the gradient of the whole sum.
-            x = x.clone(memory_format=torch.contiguous_format)
-            dist.all_reduce(x.detach(), group=self.group)
-        return self(x, residual, post_residual_addition)
+        """Sum `x` over the layer's `group`, once, and then act as `forward` does. `inplace` lets it overwrite `x`."""
+        terms = [residual] if post_residual_addition is None else [residual, post_residual_addition]
+        terms = [] if residual is post_residual_addition is None else terms
+        if self.group is not None:
+            if type(self) is RMSNorm and len(terms) == 1 and (result := aiter_summed_norm(self, x, *terms)) is not None:
+                return result
+            x = summed(x, self.group, inplace=inplace)
+        return self(x, *terms)
 
 
 class RMSNorm(_ResidualNorm):

@@ -4,14 +4,15 @@ These are functions, not methods, because a kernel would ignore an override of a
 of the class `builtin` on the weights of `layer`.
 """
 
-from functools import cache
+from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from modelzoo.layers.gradients import WithTensors, differentiable, is_tracked
-from modelzoo.layers.op import into
+from modelzoo.layers.gradients import WithTensors, differentiable, is_intercepted, is_tracked
+from modelzoo.layers.op import into, is_built_in
 from modelzoo.platforms import ascend, cpu, platform_for
 from modelzoo.platforms.selection import switches
 from modelzoo.platforms.tracing import is_traced
@@ -98,8 +99,7 @@ def hip_norm(
     bias: Tensor | None = None,
 ) -> Any:
     """aiter's operator if it was asked for and can do all that this call needs, or else Triton's kernel."""
-    aiter = None if is_traced() or switches.batch_invariant else getattr(platform_for(x.device), "aiter", None)
-    if aiter is not None and aiter.takes(x) and not is_tracked(x, residual, layer.weight, bias):
+    if (aiter := _aiter_for(x, residual, layer.weight, bias)) is not None:
         settings, weight = builtin._kernel_settings(layer), layer.weight
         width, eps, _, center, *_ = settings
         check_shapes(width, x, residual, addition)
@@ -108,6 +108,29 @@ def hip_norm(
         if center and weight is not None and bias is not None and weight.dtype == bias.dtype == x.dtype:
             return into(out, aiter.layer_norm(x.reshape(-1, width), weight, bias, eps).view(x.shape))
     return triton_norm(builtin, layer, out, x, residual, addition, bias)
+
+
+def aiter_summed_norm(layer: Any, x: Tensor, residual: Any) -> Any:
+    """A built-in `RMSNorm` of the sum of every rank's `x`, from aiter. With None, nothing has been summed."""
+    if _aiter_for(x, residual, layer.weight) is None or is_intercepted(layer):
+        return None
+    settings, runs_kernel = layer._kernel_settings(), layer.choose(x, residual)[0] == "forward_hip"
+    if (
+        not runs_kernel
+        or not is_built_in(layer.forward_hip)
+        or _beyond_vendors(settings, layer.weight, x, residual, None)
+    ):
+        return None
+    from modelzoo.platforms.aiter import all_reduce
+
+    check_shapes(settings[0], x, residual)
+    vendor: Any = SimpleNamespace(add_rms_norm=partial(all_reduce.add_rms_norm, group=layer.group))
+    return _vendor_rms_norm(vendor, settings, layer.weight, x, residual)
+
+
+def _aiter_for(x: Tensor, *operands: Tensor | None) -> Any:
+    aiter = None if is_traced() or switches.batch_invariant else getattr(platform_for(x.device), "aiter", None)
+    return aiter if aiter is not None and aiter.takes(x) and not is_tracked(x, *operands) else None
 
 
 def why_not_ascend(layer: Any, x: Tensor, residual: Any, addition: Any) -> str | None:
@@ -154,8 +177,10 @@ def _vendor_rms_norm(vendor: VendorNorms, settings: Settings, weight: Any, x: Te
     inner, rows = _ones(width, x.dtype, x.device) if inner is None else inner, x.reshape(-1, width)
     if residual is None:
         normed, total = vendor.rms_norm(rows, inner, eps), None
+    elif (results := vendor.add_rms_norm(rows, residual.reshape(-1, width), inner, eps)) is None:
+        return None
     else:
-        normed, total = vendor.add_rms_norm(rows, residual.reshape(-1, width), inner, eps)
+        normed, total = results
     normed = (normed if outer is None else (normed * outer).to(x.dtype)).view(x.shape)
     return normed if total is None else (normed, total.view(x.shape))
 

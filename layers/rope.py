@@ -1,13 +1,15 @@
 """Rotary position embedding."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from modelzoo.layers.gradients import differentiable, is_tracked
 from modelzoo.layers.op import kernel, widen
+from modelzoo.layers.reductions import on_share, shared
 from modelzoo.layers.repeating import RepeatingOp
 from modelzoo.layers.rope_schemes import RopeScheme, read_scheme
 from modelzoo.platforms import cpu
@@ -134,6 +136,12 @@ class Rotation:
 
     def __call__(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
         return self.rope(q, k, self.cos, self.sin)
+
+    def on_share(self, group: "dist.ProcessGroup | None") -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
+        """For one rank's heads. Learned angles get the gradient of every rank's."""
+        if group is None or not is_tracked(self.cos, self.sin, *self.rope.parameters()):
+            return self
+        return lambda q, k: on_share(self.rope, group)(q, k, shared(self.cos, group), shared(self.sin, group))
 
 
 def _check_shapes(rope: RotaryEmbedding, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> None:

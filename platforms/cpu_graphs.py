@@ -59,7 +59,9 @@ class Tape(TorchDispatchMode):
             raise RuntimeError(f"it reads a tensor's values on the host, through {operator}")
         call = partial(operator, *args, **(kwargs or {}))
         result = call()
-        if operator._schema.is_mutable:
+        if operator.namespace == "c10d":
+            self._entries.append(lambda: _await(call()))
+        elif operator._schema.is_mutable:
             self._entries.append(call)
         elif not operator.is_view and operator is not torch.ops.aten.empty.memory_format:
             self._entries.append(partial(_refill, tree_leaves(result), call))
@@ -92,6 +94,14 @@ class CpuGraphRecorder:
             return output
 
         return replay
+
+
+def _await(results: tuple[Any, ...]) -> None:
+    """A collective returns its handle last."""
+    from modelzoo.platforms.collectives import naming_failures
+
+    with naming_failures():
+        results[-1].wait()
 
 
 def _refill(outputs: list[Tensor], call: Callable[[], Any]) -> None:

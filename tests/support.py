@@ -251,10 +251,10 @@ def assert_error_rule(source, dtype, exact, prompts, new_tokens):
         assert explanation.graph_obstacle is None
 
 
-def error_ratios(engine, peer, exact, prompts, new_tokens):
+def error_ratios(engine, peer, exact, prompts, new_tokens, has_graphs=True):
     """Our root-mean-square error over that of `peer`: for the model's logits, for generating and for scoring."""
     results = engine.generate(prompts, max_new_tokens=new_tokens, temperature=1.0, seed=0, ignore_eos=True)
-    assert (engine._workspace.runner.graphs.obstacle is None) == (current_platform().graph_recorder is not None)
+    assert (engine._workspace.runner.graphs.obstacle is None) == bool(has_graphs and current_platform().graph_recorder)
     sequences = [prompt + result.token_ids for prompt, result in zip(prompts, results, strict=True)]
 
     ids = torch.nn.utils.rnn.pad_sequence([ids_tensor(tokens)[0] for tokens in sequences], batch_first=True)

@@ -12,6 +12,7 @@ from modelzoo.conformance.families import FAMILY_OPTIONS
 from modelzoo.conformance.inputs import Inputs
 from modelzoo.conformance.layer_cases import LAYER_CASES
 from modelzoo.layers.op import KernelOp
+from modelzoo.layers.parallel import ParallelLayer
 from modelzoo.models import registry
 from modelzoo.platforms import current_platform
 from modelzoo.runtime.advance import Advance
@@ -33,6 +34,7 @@ def test_every_layer_and_family_has_a_check():
     checked = {type(case.build(Inputs(DEVICE, torch.float32)).layer) for case in LAYER_CASES}
     own = {cls for cls in descendants(layers.MultiPlatformOp) if cls.__module__.startswith("modelzoo.")}
     # Only a graph ends in Advance, so the engine's checks run it.
+    own = {cls for cls in own if not issubclass(cls, ParallelLayer)}  # They add no kernel, and need several processes.
     assert {cls for cls in own if "forward_native" in vars(cls)} - checked == {layers.MultiPlatformOp, Advance}
     for cls in descendants(KernelOp) & own:
         assert len({name in vars(cls) for name in ("forward_cuda", "forward_hip", "forward_xpu")}) == 1

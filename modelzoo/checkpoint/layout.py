@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from modelzoo.layers import Packing
+from modelzoo.layers import Packing, Split
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,22 @@ class Piece(NamedTuple):
         """A view with the stored tensor's shape."""
         view = tensor.detach()[self.place] if self.place else tensor.detach()
         return view.T if self.transposed else view
+
+    def within(self, shard: Tensor, split: Split, rank: int) -> Iterator[tuple[tuple[slice, ...], Tensor]]:
+        """The slices of the stored tensor that a rank holds, each with a view of where it goes in `shard`."""
+        whole = split.resized(shard, split.length)
+        place = [*self.place, *(slice(0, size) for size in whole[len(self.place) :])]
+        along = place[split.dim]
+        first, stop = (along, along + 1) if isinstance(along, int) else (along.start, along.stop)
+        for start, offset, length in split.spans(rank):
+            low, high = max(first, start), min(stop, start + length)
+            if low >= high:
+                continue
+            source, target = [slice(None)] * len(place), place.copy()
+            source[split.dim], local = slice(low - first, high - first), low - start + offset
+            target[split.dim] = local if isinstance(along, int) else slice(local, local + high - low)
+            kept = tuple(part for part, index in zip(source, place, strict=True) if isinstance(index, slice))
+            yield kept[::-1] if self.transposed else kept, self._replace(place=tuple(target)).of(shard)
 
 
 def packings_of(model: nn.Module) -> dict[str, Packing]:

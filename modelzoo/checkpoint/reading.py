@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 
 from modelzoo.checkpoint.layout import Naming, Piece
 from modelzoo.checkpoint.source import CheckpointError
+from modelzoo.layers import Split
 
 _FLOAT_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 _NAMES_SHOWN = 6
@@ -48,7 +49,7 @@ class StoredWeights:
         return floats[max(floats)] if floats else None
 
     def are_equal(self, first: str, second: str) -> bool:
-        return torch.equal(*(tensor for _, tensor in self._read({first, second})))
+        return torch.equal(*(stored[...] for _, stored in self._open({first, second})))
 
     def check(self, layout: Mapping[str, Piece], tensors: Mapping[str, Tensor]) -> None:
         """Refuse stored tensors whose dtype or shape does not fit their place in `layout`."""
@@ -64,26 +65,33 @@ class StoredWeights:
         if misshapen:
             raise CheckpointError(f"The checkpoint's shapes do not fit the config: {listing(misshapen)}.")
 
-    def load(self, layout: Mapping[str, Piece], tensors: Mapping[str, Tensor]) -> None:
-        """Copy each stored tensor of `layout` to its place in `tensors`."""
-        total = sum(math.prod(piece.shape) * tensors[piece.name].element_size() for piece in layout.values())
+    def load(
+        self, layout: Mapping[str, Piece], tensors: Mapping[str, Tensor], splits: Mapping[str, Split], rank: int
+    ) -> None:
+        """Copy each stored tensor of `layout` to its place in `tensors`; with a split, only this rank's slices."""
+        total = sum(math.prod(piece.shape) for piece in layout.values())
+        hidden = True if rank else None
         with tqdm(
-            total=total, desc="Loading weights", unit="B", unit_scale=True, delay=0.5, leave=False, disable=None
+            total=total, desc="Loading weights", unit="", unit_scale=True, delay=0.5, leave=False, disable=hidden
         ) as bar:
-            for name, tensor in self._read(layout):
-                bar.update(layout[name].of(tensors[layout[name].name]).copy_(tensor.detach()).nbytes)
+            for name, stored in self._open(layout):
+                piece = layout[name]
+                tensor, split = tensors[piece.name], splits.get(piece.name)
+                for index, view in [(..., piece.of(tensor))] if split is None else piece.within(tensor, split, rank):
+                    view.copy_(stored[index])
+                bar.update(math.prod(piece.shape))
 
-    def _read(self, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
-        """In the order of the files, with one mapped at a time."""
+    def _open(self, names: Collection[str]) -> Iterator[tuple[str, Any]]:
+        """Something to index for each tensor's values, in the order of the files, with one mapped at a time."""
         by_file: dict[Path, list[str]] = {}
         for name, header in self._headers.items():
             if name in names and isinstance(header.place, Path):
                 by_file.setdefault(header.place, []).append(name)
             elif name in names and isinstance(header.place, Tensor):
-                yield name, header.place
+                yield name, header.place.detach()
         for file, members in by_file.items():
             with _opened(file) as shard:
-                yield from ((name, shard.get_tensor(self._headers[name].key)) for name in members)
+                yield from ((name, shard.get_slice(self._headers[name].key)) for name in members)
 
 
 def listing(items: Collection[str]) -> str:

@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from modelzoo.layers import Attention, Linear, Packing, Rotation, Swappable
 from modelzoo.layers.attention import Batch
+from modelzoo.layers.reductions import on_share
 from modelzoo.models.config import DecoderConfig
 
 
@@ -15,6 +17,9 @@ class SelfAttention(Swappable):
 
     `qk_norm` builds, from the head size, a norm for each head of the queries and of the keys.
     """
+
+    #: The ranks that share its heads between them, if it is split.
+    group: "dist.ProcessGroup | None" = None
 
     def __init__(
         self,
@@ -49,14 +54,14 @@ class SelfAttention(Swappable):
 
     def attend(self, packed: Tensor, rotation: Rotation | None, batch: Batch) -> Tensor:
         """All that comes between the two projections."""
-        return self.attn(*self.prepare_heads(packed, rotation), batch).flatten(-2)
+        return on_share(self.attn, self.group)(*self.prepare_heads(packed, rotation), batch).flatten(-2)
 
     def prepare_heads(self, packed: Tensor, rotation: Rotation | None) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = self.split_heads(packed)
         if self.q_norm is not None and self.k_norm is not None:
-            q, k = self.q_norm(q), self.k_norm(k)
+            q, k = on_share(self.q_norm, self.group)(q), on_share(self.k_norm, self.group)(k)
         if rotation is not None:
-            q, k = rotation(q, k)
+            q, k = rotation(q, k) if self.group is None else rotation.on_share(self.group)(q, k)
         return q, k, v
 
 

@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import PreTrainedConfig
@@ -13,14 +13,20 @@ from modelzoo.checkpoint import CheckpointError
 from modelzoo.checkpoint.config import ConfigLike, parse_config, read_fields
 from modelzoo.checkpoint.reading import StoredWeights, listing
 from modelzoo.checkpoint.source import GENERATION_CONFIG, Source, read_json
+from modelzoo.layers.parallel import ParallelLayer
 from modelzoo.models.causal_lm import CausalLM
 from modelzoo.models.config import DecoderConfig
-from modelzoo.models.matching import match_weights, untied_if_stored_apart, without_storage
+from modelzoo.models.matching import layout_of, load_into, match_weights, untied_if_stored_apart, without_storage
 from modelzoo.models.parts import Parts, apply_parts
+from modelzoo.models.placement import Placement
 from modelzoo.models.registry import family_for
 from modelzoo.models.saving import Origin
+from modelzoo.models.sharding import Sharding
 from modelzoo.models.storage import MATRIX_MODULES, allocate, matrices_deferred, tensor_defaults
-from modelzoo.platforms import resolve_device
+from modelzoo.platforms import ranks
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
@@ -33,6 +39,9 @@ def from_pretrained(
     parts: Parts | None = None,
     overrides: Mapping[str, Any] | None = None,
     revision: str | None = None,
+    tensor_parallel: int = 1,
+    expert_parallel: bool = False,
+    mesh: "DeviceMesh | None" = None,
 ) -> CausalLM:
     """Load a Hugging Face checkpoint from a folder or the Hub, in eval mode.
 
@@ -41,8 +50,12 @@ def from_pretrained(
         dtype: the checkpoint's by default.
         parts: classes or factories that replace built-in modules, by slot or by name pattern.
         overrides: changes to the fields of `config.json`.
+        tensor_parallel: split the model between so many processes, which `torchrun` has started.
+        expert_parallel: give each of them whole experts, instead of a share of every expert's width.
+        mesh: split it between the ranks of this mesh instead, or of its dimension named "tp".
     """
-    device, dtype = resolve_device(device), _read_dtype(dtype)
+    placement, dtype = Placement.of(device, tensor_parallel, expert_parallel, mesh), _read_dtype(dtype)
+    device = placement.device
     checkpoint = Source(source, revision)
     family, fields, saved_parts = _identify(checkpoint.folder)
     source_config = parse_config(family.source_config_class, fields, overrides)
@@ -53,7 +66,7 @@ def from_pretrained(
     if stored and "tie_word_embeddings" not in (overrides or {}):
         config = untied_if_stored_apart(config, stored, family.naming)
 
-    model = _assemble(family, config, source_config, device, dtype, parts, saved_parts, checkpoint.folder)
+    model = _assemble(family, config, source_config, placement, dtype, parts, saved_parts, checkpoint.folder)
     if (checkpoint.folder / GENERATION_CONFIG).exists():
         model.generation_config |= read_json(checkpoint.folder / GENERATION_CONFIG)
     if overrides and "eos_token_id" in overrides:
@@ -66,7 +79,7 @@ def from_pretrained(
                 published = without_storage(family, published_config)
         layout = match_weights(stored, model, published)
         allocate(model, device)
-        stored.load(layout, model.state_dict())
+        load_into(model, stored, layout)
     return model.eval()
 
 
@@ -77,17 +90,21 @@ def from_config(
     dtype: torch.dtype | str | None = None,
     parts: Parts | None = None,
     overrides: Mapping[str, Any] | None = None,
+    tensor_parallel: int = 1,
+    expert_parallel: bool = False,
+    mesh: "DeviceMesh | None" = None,
 ) -> CausalLM:
     """Build a model with random weights, in eval mode. The other arguments are `from_pretrained`'s.
 
     Args:
         config: a `config.json`, its folder, a dict of its fields, or a transformers config.
     """
-    device = resolve_device(device)
+    placement = Placement.of(device, tensor_parallel, expert_parallel, mesh)
+    device = placement.device
     family, fields, saved_parts = _identify(config)
     source_config = parse_config(family.source_config_class, fields, overrides)
     dtype = _read_dtype(dtype) or _read_dtype(source_config.dtype) or torch.get_default_dtype()
-    model = _assemble(family, family.read_config(source_config), source_config, device, dtype, parts, saved_parts)
+    model = _assemble(family, family.read_config(source_config), source_config, placement, dtype, parts, saved_parts)
     if device.type != "meta":
         allocate(model, device)
         _initialize(model)
@@ -115,18 +132,25 @@ def _assemble(
     family: type[CausalLM],
     config: DecoderConfig,
     source_config: PreTrainedConfig,
-    device: torch.device,
+    placement: Placement,
     dtype: torch.dtype,
     parts: Parts | None,
     saved_parts: Mapping[str, str],
     folder: Path | None = None,
 ) -> CausalLM:
     """The model with its parts. The family's own matrices have no storage yet."""
+    device, group, by_expert = placement
+    if group is not None:
+        ranks.share_random_state(group, device)  # A part may draw its parameters.
     with tensor_defaults(device, dtype):
         with matrices_deferred():
             model = family(config)  # type: ignore[call-arg]
-        replaced = apply_parts(model, parts or {})
+        replaced = apply_parts(model, parts or {}, defers_matrices=group is not None)
     model.tie_weights()
+    if group is not None:
+        model.sharding = Sharding(model, group, by_expert)
+        shapes = [(name, piece.shape) for name, piece in layout_of(model, model.state_dict(), model).items()]
+        ranks.agree(group, "the model's tensors, dtype or parts", (shapes, dtype, by_expert, model.sharding.kept_whole))
     if absent := [f"{name} was a {part}" for name, part in saved_parts.items() if name not in replaced]:
         raise CheckpointError(f"This model was saved with custom parts; pass them again as parts=. {listing(absent)}.")
     model.origin = Origin(source_config, replaced, folder)
@@ -142,4 +166,19 @@ def _initialize(model: CausalLM) -> None:
     # In reverse, so that a tied embedding comes after the head and its padding row stays zero.
     for name, module in reversed(list(model.named_modules())):
         if name in stock_names and isinstance(module, MATRIX_MODULES):
-            model.initialize(name, module)
+            if isinstance(module, ParallelLayer):
+                _initialize_share(model, name, module, stock_names[name])
+            else:
+                model.initialize(name, module)
+
+
+def _initialize_share(model: CausalLM, name: str, layer: ParallelLayer, whole: Any) -> None:
+    """Every rank draws the whole layer, so that a seed gives the same model however it is split."""
+    for key, shard in layer.named_parameters():
+        shape = shard.shape if (split := layer.splits.get(key)) is None else split.resized(shard, split.length)
+        setattr(whole, key, torch.nn.Parameter(shard.new_empty(shape)))
+    model.initialize(name, whole)
+    for key, shard in layer.named_parameters():
+        values, split = getattr(whole, key), layer.splits.get(key)
+        shard.copy_(values if split is None else split.cut(values, layer.group.rank()))
+    whole.to_empty(device="meta")

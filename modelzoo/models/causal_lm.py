@@ -15,9 +15,11 @@ from modelzoo.layers.moe import balancing_loss
 from modelzoo.models.checks import check_indices
 from modelzoo.models.config import DecoderConfig
 from modelzoo.models.decoder import Decoder
+from modelzoo.models.gathering import gradient_norm
 from modelzoo.models.matching import replace_weights
 from modelzoo.models.output import CausalLMOutput
 from modelzoo.models.saving import Origin, save_model
+from modelzoo.models.sharding import Sharding
 
 IGNORED_LABEL = -100
 
@@ -37,6 +39,8 @@ class CausalLM(nn.Module):
         #: The fields of `generation_config.json`, which give the `Engine` its defaults.
         self.generation_config: dict[str, Any] = {}
         self.origin: Origin | None = None
+        #: How it is split between ranks, if it is.
+        self.sharding: Sharding | None = None
         self.model = decoder
         self.lm_head = Linear(config.hidden_size, config.vocab_size, bias=False)
         self.lm_head.slot = None  # It may share the embedding, so only its name selects it.
@@ -118,6 +122,8 @@ class CausalLM(nn.Module):
             check_indices("input_ids", input_ids, self.config.vocab_size)
         # Checked before any work is queued, since the check waits for the device.
         targets = None if labels is None else _shifted(labels, self.config.vocab_size)
+        if batch is None and self.sharding is not None:
+            self.sharding.start_pass(self, input_ids, attention_mask, position_ids, inputs_embeds, labels)
         if output_router_logits is None:
             output_router_logits = batch is None and getattr(self.config, "output_router_logits", False)
 
@@ -159,8 +165,19 @@ class CausalLM(nn.Module):
         replace_weights(self, dict(weights), partial=partial)
 
     def save_pretrained(self, folder: str | os.PathLike[str], *, max_shard_size: int | str = "5GB") -> None:
-        """Write a Hugging Face folder. If the save fails, a checkpoint that was already there stays whole."""
+        """Write a Hugging Face folder. If the save fails, a checkpoint that was already there stays whole.
+
+        For a model that is split between ranks, all of them call it, and the first writes the whole checkpoint.
+        """
         save_model(self, folder, max_shard_size)
+
+    def clip_grad_norm_(self, max_norm: float) -> Tensor:
+        """As `torch.nn.utils.clip_grad_norm_`, which in a split model would see only one rank's share of the norm."""
+        if self.sharding is None:
+            return nn.utils.clip_grad_norm_(self.parameters(), max_norm)
+        norm = gradient_norm(self, self.sharding.group)
+        nn.utils.clip_grads_with_norm_(self.parameters(), max_norm, norm)
+        return norm
 
     def _loss(self, hidden: Tensor, targets: Tensor, num_items: int | Tensor | None) -> Tensor:
         if targets.shape != hidden.shape[:-1]:

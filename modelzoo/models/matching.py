@@ -15,6 +15,7 @@ from modelzoo.checkpoint.layout import Naming, Piece, checkpoint_layout, distinc
 from modelzoo.checkpoint.reading import StoredWeights, listing
 from modelzoo.models.config import DecoderConfig
 from modelzoo.models.parts import is_within
+from modelzoo.models.sharding import splits_of
 
 if TYPE_CHECKING:
     from modelzoo.models.causal_lm import CausalLM
@@ -80,9 +81,13 @@ def replace_weights(model: CausalLM, weights: Mapping[str, Tensor], *, partial: 
     if differing := [f"{name} and {first}" for name, first in copies.items() if not stored.are_equal(name, first)]:
         raise CheckpointError(f"The model has one tensor for each of these pairs, which differ: {listing(differing)}.")
     layout = {name: piece for name, piece in layout.items() if name in stored.names}
-    tensors = model.state_dict()
-    stored.check(layout, tensors)
-    stored.load(layout, tensors)
+    stored.check(layout, model.state_dict())
+    load_into(model, stored, layout)
+
+
+def load_into(model: CausalLM, stored: StoredWeights, layout: Mapping[str, Piece]) -> None:
+    rank = 0 if model.sharding is None else model.sharding.group.rank()
+    stored.load(layout, model.state_dict(), splits_of(model), rank)
 
 
 def _unused(stored: StoredWeights, model: CausalLM, placed: Collection[str]) -> list[str]:
@@ -92,8 +97,15 @@ def _unused(stored: StoredWeights, model: CausalLM, placed: Collection[str]) -> 
 def layout_of(
     model: CausalLM, tensors: Mapping[str, Tensor], stock: CausalLM, stored: Collection[str] = ()
 ) -> dict[str, Piece]:
-    """The checkpoint layout of `model`'s `tensors`. A part need not repeat the packings that `stock` has."""
-    return checkpoint_layout(tensors, packings_of(stock) | packings_of(model), model.naming, stored)
+    """The checkpoint layout of `model`'s `tensors`, as if whole. A part need not repeat the packings of `stock`."""
+    if model.sharding is None:
+        return checkpoint_layout(tensors, packings_of(stock) | packings_of(model), model.naming, stored)
+    wholes = {
+        name: torch.empty(split.resized(tensors[name], split.length), device="meta")
+        for name, split in splits_of(model).items()
+        if name in tensors
+    }
+    return checkpoint_layout({**tensors, **wholes}, packings_of(stock) | model.sharding.packings, model.naming, stored)
 
 
 def _locate(stored: StoredWeights, model: CausalLM, stock: CausalLM) -> tuple[dict[str, Piece], dict[str, str]]:

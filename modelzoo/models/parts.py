@@ -8,16 +8,18 @@ from torch import nn
 
 from modelzoo.layers import Attention, MultiPlatformOp, Swappable, TokenAttention
 from modelzoo.layers.op import KernelOp
+from modelzoo.models.storage import defer_like
 
 Part = Callable[..., nn.Module]
 #: A class, a factory, or the dotted name of either.
 Parts = Mapping[str, Part | str]
 
 
-def apply_parts(model: nn.Module, parts: Parts) -> list[str]:
+def apply_parts(model: nn.Module, parts: Parts, *, defers_matrices: bool = False) -> list[str]:
     """Replace the modules that `parts` selects, outermost first, and return their names.
 
     Only the model's own modules are candidates, never those that a part adds, so a part may wrap its built-in.
+    With `defers_matrices`, a part gives up the storage of each matrix for which its built-in had none.
     """
     factories = {key: _resolved(key, part) for key, part in parts.items()}
     stock = {name: (type(module), _slot(name, module)) for name, module in model.named_modules() if name}
@@ -33,7 +35,9 @@ def apply_parts(model: nn.Module, parts: Parts) -> list[str]:
         if keys:
             matched.update(keys)
             key = max(reversed(keys), key=lambda key: (key == name, key != slot))
-            model.set_submodule(name, _build(key, factories[key], name, module))
+            model.set_submodule(name, part := _build(key, factories[key], name, module))
+            if defers_matrices:
+                defer_like(part, module)
             replaced[name] = key
     for key in factories:
         if key not in matched:

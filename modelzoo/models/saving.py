@@ -17,8 +17,10 @@ from modelzoo.checkpoint.reading import listing
 from modelzoo.checkpoint.source import CONFIG, GENERATION_CONFIG, read_json
 from modelzoo.checkpoint.writing import write_checkpoint
 from modelzoo.layers.rope_schemes import RopeScheme
+from modelzoo.models.gathering import built_class, gather_on_first, group_that_holds
 from modelzoo.models.matching import layout_of, without_storage
 from modelzoo.models.parts import is_within
+from modelzoo.platforms.ranks import run_on_first
 
 if TYPE_CHECKING:
     from modelzoo.models.causal_lm import CausalLM
@@ -41,11 +43,12 @@ class Origin:
 def save_model(model: CausalLM, folder: str | os.PathLike[str], max_shard_size: int | str) -> None:
     if model.origin is None:
         raise ValueError("Only a model from from_pretrained or from_config has a config.json to save.")
-    folder = Path(folder).expanduser()
-    if (folder / CONFIG).is_file() and "text_config" in read_json(folder / CONFIG):
-        raise ValueError(f"{folder} holds a multimodal checkpoint, whose other half would be lost. Save elsewhere.")
-    stock = without_storage(type(model), model.config)
-    custom = _custom_modules(model, stock, model.origin.replaced)
+    stock = without_storage(built_class(model), model.config)
+    split_stock = stock
+    if model.sharding is not None:
+        model.sharding.check(model)
+        model.sharding.repeat_on(split_stock := without_storage(built_class(model), model.config))
+    custom = _custom_modules(model, split_stock, model.origin.replaced)
     tensors, aliases = distinct_tensors(model)
     if any(tensor.is_meta for tensor in tensors.values()):
         raise ValueError("The model is on the meta device and has no weights to save.")
@@ -53,22 +56,28 @@ def save_model(model: CausalLM, folder: str | os.PathLike[str], max_shard_size: 
     # Only the tie between head and embedding is in the config; any other shared tensor is saved under each name.
     tied = "lm_head.weight" in aliases
     tensors |= {alias: tensors[first].clone() for alias, first in aliases.items() if alias != "lm_head.weight"}
-    _check_fits_config(model, stock, custom)
+    _check_fits_config(model, split_stock, custom)
 
     fields: dict[str, Any] = json.loads(model.origin.config.to_json_string())
     fields |= {
         "model_type": model.config.model_type,
-        "architectures": [type(model).__name__],
+        "architectures": [built_class(model).__name__],
         "tie_word_embeddings": tied,
     }
     fields["dtype"] = str(model.dtype).removeprefix("torch.")
     layout = layout_of(model, tensors, stock)
-    write_checkpoint(
-        folder,
-        {name: piece.of(tensors[piece.name]) for name, piece in layout.items()},
-        {CONFIG: mark_custom(fields, custom) if custom else fields, GENERATION_CONFIG: model.generation_config},
-        max_shard_size,
-    )
+    documents = {CONFIG: mark_custom(fields, custom) if custom else fields, GENERATION_CONFIG: model.generation_config}
+    if (group := group_that_holds(model)) is not None:
+        tensors = gather_on_first(model, tensors, group)
+
+    def write() -> None:
+        path = Path(folder).expanduser()
+        if (path / CONFIG).is_file() and "text_config" in read_json(path / CONFIG):
+            raise ValueError(f"{path} holds a multimodal checkpoint, whose other half would be lost. Save elsewhere.")
+        pieces = {name: piece.of(tensors[piece.name]) for name, piece in layout.items()}
+        write_checkpoint(path, pieces, documents, max_shard_size)
+
+    write() if group is None else run_on_first(group, "saving", write)
 
 
 def _custom_modules(model: nn.Module, stock: nn.Module, replaced: list[str]) -> dict[str, str]:
@@ -76,9 +85,10 @@ def _custom_modules(model: nn.Module, stock: nn.Module, replaced: list[str]) -> 
     stock_types = {name: type(module) for name, module in stock.named_modules()}
     custom: dict[str, str] = {}
     for name, module in model.named_modules(remove_duplicate=False):
-        assigned = stock_types.get(name, type(module)) is not type(module) and not is_within(name, custom)
+        cls = built_class(module)
+        assigned = stock_types.get(name, cls) is not cls and not is_within(name, custom)
         if name in replaced or assigned:
-            custom[name] = f"{type(module).__module__}.{type(module).__qualname__}"
+            custom[name] = f"{cls.__module__}.{cls.__qualname__}"
     return custom
 
 

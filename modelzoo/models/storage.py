@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from modelzoo.layers import Experts
+from modelzoo.layers.parallel import ParallelLayer
 
 #: The modules that hold nearly all of a model's weights.
 MATRIX_MODULES = (nn.Linear, nn.Embedding, Experts)
@@ -44,6 +45,16 @@ def matrices_deferred() -> Iterator[None]:
         yield
 
 
+def defer_like(part: nn.Module, builtin: nn.Module) -> None:
+    """Free the part's matrices that have the built-in's names. They are yet to be loaded or drawn."""
+    deferred = {name for name, parameter in builtin.named_parameters() if parameter.is_meta}
+    for name, parameter in part.named_parameters():
+        owner, _, attribute = name.rpartition(".")
+        if name in deferred and _is_matrix(part.get_submodule(owner), attribute):
+            empty = nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
+            torch.utils.swap_tensors(parameter, empty)
+
+
 def allocate(model: nn.Module, device: torch.device) -> None:
     """Give each meta parameter uninitialised storage, keeping shared ones shared."""
     allocated: dict[nn.Parameter, nn.Parameter] = {}
@@ -52,6 +63,8 @@ def allocate(model: nn.Module, device: torch.device) -> None:
             if parameter.is_meta:
                 if parameter not in allocated:
                     storage = torch.empty(parameter.shape, dtype=parameter.dtype, device=device)
+                    if isinstance(module, ParallelLayer):
+                        storage.zero_()  # Nothing else fills the vocabulary's padding.
                     allocated[parameter] = nn.Parameter(storage, parameter.requires_grad)
                 setattr(module, name, allocated[parameter])
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from modelzoo.layers import PagedKVCache
 from modelzoo.platforms import platform_for
+from modelzoo.runtime.peers import Peers
 
 
 @dataclass(frozen=True)
@@ -97,8 +98,9 @@ class BlockGroup:
 class BlockPool:
     """Hands out a cache's blocks. Each group grows with demand, up to a number of tokens or a share of free memory."""
 
-    def __init__(self, cache: PagedKVCache, limits: Limits) -> None:
+    def __init__(self, cache: PagedKVCache, limits: Limits, peers: Peers) -> None:
         self._limits = limits
+        self._peers = peers
         #: Counts the times that the cache's tensors have moved.
         self.version = 0
         self.replace(cache)
@@ -149,7 +151,7 @@ class BlockPool:
             return [self.blocks_for(limits.kv_cache_tokens)] * len(self.groups)
         costs = [max(cache.bytes_per_block(group.index), 1) for group in self.groups]
         held = sum(cost * group.size for cost, group in zip(costs, self.groups, strict=True))
-        budget = int(limits.memory_share * (platform_for(cache.device).free_memory(cache.device) + held))
+        budget = int(limits.memory_share * (self._peers.free_memory(cache.device) + held))
         # A windowed group has use for only so much, and leaves the rest of its share to the others.
         sizes, cost_of_rest = [0] * len(costs), sum(costs)
         for group in sorted(self.groups, key=lambda group: group.window or math.inf):

@@ -24,7 +24,7 @@ from modelzoo.runtime.scoring import ScoringRequest, run_scoring
 from modelzoo.runtime.text import Detokenizer, GrowingText
 from modelzoo.runtime.workspace import Workspace
 
-_MODEL_ARGUMENTS = ("device", "dtype", "parts", "overrides", "revision")
+_MODEL_ARGUMENTS = ("device", "dtype", "parts", "overrides", "revision", "tensor_parallel", "expert_parallel", "mesh")
 
 
 class Engine:
@@ -138,6 +138,7 @@ class Engine:
                     ScoringRequest.of(prompt + ending, len(prompt), as_generated=bool(switches.batch_invariant))
                     for prompt, ending in self._encoder.pairs(prompts, continuations)
                 ]
+            self._workspace.agree_on([(request.tokens, request.first_scored) for request in requests])
             self._max_lengths([(len(request.tokens), 0) for request in requests])
             total = sum(request.length for request in requests if request.needs_steps)
             with self._workspace.scheduled(requests) as scheduler, self._progress_bar("Scoring", total) as bar:
@@ -189,8 +190,9 @@ class Engine:
         if sampling.stop and self._detokenizer is None:
             raise ValueError("Stop strings need a tokenizer. Pass tokenizer= to the Engine, or use stop_token_ids.")
         detokenizer = self._detokenizer if streaming or sampling.stop else None
+        self._workspace.agree_on((prompts, n, sampling))
         max_lengths = self._max_lengths(list(zip(map(len, prompts), sampling.max_new_tokens, strict=True)))
-        return [
+        requests = [
             GenerationRequest(
                 tokens=prompt[:],
                 length=len(prompt),
@@ -202,6 +204,11 @@ class Engine:
             for prompt, max_length, seed in zip(prompts, max_lengths, sampling.seeds, strict=True)
             for sample in range(n)
         ]
+        if sampling.rules.temperature and None in sampling.seeds:
+            seeds = self._workspace.peers.first("drawing seeds", [request.seed for request in requests])
+            for request, seed in zip(requests, seeds, strict=True):
+                request.seed = seed
+        return requests
 
     def _max_lengths(self, requests: list[tuple[int, int]]) -> list[int]:
         """How long each request, given as (length, new tokens wanted), may become. Refuses one that cannot start."""
@@ -229,4 +236,5 @@ class Engine:
         return Generation(tokens, text, request.finish_reason or "length", request.logprobs)
 
     def _progress_bar(self, label: str, total: int) -> tqdm:
-        return tqdm(total=total, desc=label, unit="tok", delay=2, leave=False, disable=None if self.progress else True)
+        shows = self.progress and self._workspace.peers.is_first
+        return tqdm(total=total, desc=label, unit="tok", delay=2, leave=False, disable=None if shows else True)

@@ -10,8 +10,7 @@ import torch
 from torch import nn
 
 from modelzoo.layers import Attention, MultiPlatformOp, RaggedBatch
-from modelzoo.layers.op import NATIVE
-from modelzoo.layers.repeating import RepeatingOp
+from modelzoo.layers.op import NATIVE, is_built_in
 from modelzoo.models import CausalLM, Decoder
 from modelzoo.platforms import platform_for, resolve_device, strict
 from modelzoo.platforms.selection import switches
@@ -44,6 +43,8 @@ class Explanation:
     is_language_model: bool
     #: For each block, and the head: why the engine would not run it fused, or None if it would.
     fusion_obstacles: dict[str, str | None]
+    #: In a model that is split between ranks: why each of these modules is whole on all of them.
+    kept_whole: dict[str, str]
 
     @property
     def fallbacks(self) -> list[LayerChoice]:
@@ -65,6 +66,7 @@ class Explanation:
             lines.append(
                 "Decode graphs: " + ("on" if self.graph_obstacle is None else f"off, because {self.graph_obstacle}")
             )
+        lines += [f"Whole on every rank: {name}, because {reason}" for name, reason in self.kept_whole.items()]
         return "\n".join([*lines, *self._fusion_lines()])
 
     def _fusion_lines(self) -> list[str]:
@@ -119,7 +121,8 @@ def explain(model: nn.Module, *args: Any, **kwargs: Any) -> Explanation:
             choices.append(LayerChoice(name, type(layer).__name__, method, reason, fallback is not None))
     obstacle = obstacle_to_graphs(Survey(model)) if language_model is not None else None
     fusion = _fusion_obstacles(model, device)
-    return Explanation(platform_for(device).name, device, choices, obstacle, language_model is not None, fusion)
+    whole = language_model.sharding.kept_whole if language_model and language_model.sharding else {}
+    return Explanation(platform_for(device).name, device, choices, obstacle, language_model is not None, fusion, whole)
 
 
 def _fusion_obstacles(model: nn.Module, device: torch.device) -> dict[str, str | None]:
@@ -158,7 +161,7 @@ def _run_a_few_tokens(model: CausalLM) -> None:
 
 
 def _overrides_forward(layer: MultiPlatformOp) -> bool:
-    return "forward" in vars(layer) or type(layer).forward not in (MultiPlatformOp.forward, RepeatingOp.forward)
+    return "forward" in vars(layer) or not is_built_in(type(layer).forward)
 
 
 def _why_no_kernel(layer: MultiPlatformOp, method: str, device: torch.device) -> str:

@@ -16,13 +16,14 @@ from modelzoo.platforms import Platform
 from modelzoo.platforms.fused import FusedKernels
 from modelzoo.platforms.selection import switches
 from modelzoo.runtime import inspection
-from modelzoo.runtime.plans import run_block, run_head
+from modelzoo.runtime.plans import Relay, run_block, run_head, summing_group
 
 _BLOCKS = (
     models.LlamaBlock, models.MoeBlock, models.GemmaBlock, models.Gemma2Block, models.Gemma3Block, models.GPT2Block,
 )  # fmt: skip
 _RMS_NORMS = (layers.RMSNorm, layers.GemmaRMSNorm, layers.Gemma3RMSNorm)
 _LINEARS = (layers.Linear, nn.Linear)
+_COLUMNS = (*_LINEARS, layers.ColumnParallelLinear)
 #: The exact classes that a plan knows, under each name by which a block may hold a module.
 _KNOWN: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(
@@ -30,9 +31,9 @@ _KNOWN: dict[str, tuple[type, ...]] = {
         (*_RMS_NORMS, layers.LayerNorm),
     ),
     **dict.fromkeys(("q_norm", "k_norm"), _RMS_NORMS),
-    **dict.fromkeys(
-        ("qkv_proj", "o_proj", "gate_up_proj", "up_proj", "down_proj", "gate", "shared_expert_gate"), _LINEARS
-    ),
+    **dict.fromkeys(("qkv_proj", "gate_up_proj", "up_proj"), _COLUMNS),
+    **dict.fromkeys(("o_proj", "down_proj"), (*_LINEARS, layers.RowParallelLinear)),
+    **dict.fromkeys(("gate", "shared_expert_gate"), _LINEARS),
     "self_attn": (models.SelfAttention,),
     "attn": (layers.Attention,),
     "cache_write": (CacheWrite,),
@@ -40,7 +41,7 @@ _KNOWN: dict[str, tuple[type, ...]] = {
     "shared_expert": (layers.GatedMLP, layers.MLP),
     "act_fn": (layers.SiluAndMul, layers.GeluAndMul),
     "router": (TopKRouter,),
-    "experts": (Experts,),
+    "experts": (Experts, layers.ParallelExperts),
     "logprobs": (Logprobs,),
 }
 _WEIGHT_NAMES = ("weight", "bias", "gate_up_proj", "down_proj")
@@ -120,10 +121,11 @@ class BlockPlan(Plan):
         self._ropes = ropes
         #: Whether nothing else holds the block's input, and whether its output is read only for the logits.
         self.owns_input = self.feeds_head_alone = False
+        self.relay = Relay()
 
     def __call__(self, hidden: Tensor, rotation: Rotation | None, batch: RaggedBatch) -> Tensor:
         if self._takes(hidden, batch) and (rotation is None or self._takes_rotation(rotation, len(hidden))):
-            liberties = (self.owns_input, self.feeds_head_alone)
+            liberties = (self.owns_input, self.feeds_head_alone, self.relay)
             return run_block(self._kernels, self.module, hidden, rotation, batch, *liberties)
         return self.module(hidden, rotation, batch)
 
@@ -156,7 +158,7 @@ class HeadPlan(Plan):
 
     def _skipped(self) -> Iterator[_Skipped]:
         yield from self._tree((layers.LogitsProcessor,))
-        yield self.label, self._head, _LINEARS
+        yield self.label, self._head, _COLUMNS
 
 
 def obstacle_to_fusion(device: torch.device) -> str | None:
@@ -184,8 +186,9 @@ def plans_for(model: nn.Module, platform: Platform, *, unwatched: bool = False) 
                 plans[block] = BlockPlan(f"{prefix}layers.{index}", block, ropes, platform)
     if unwatched and isinstance(model, models.CausalLM):
         blocks = list(model.model.layers)
+        relay = Relay(blocks if all(type(block) in _BLOCKS for block in blocks) else ())
         for block in blocks:
-            plans[block].owns_input = True
+            plans[block].owns_input, plans[block].relay = True, relay
             plans[block].feeds_head_alone = block not in blocks[:-1]
     return plans
 
@@ -201,8 +204,10 @@ def _unusual_setting(module: Any, kernels: FusedKernels) -> str | None:
             return f"computes in {module.dtype}"
     if isinstance(module, layers.Attention) and module.head_dim > kernels.MAX_HEAD_DIM:
         return f"has heads of more than {kernels.MAX_HEAD_DIM} features"
-    if isinstance(module, layers.LogitsProcessor) and (module.scale != 1 or module.group is not None):
-        return "scales or gathers the logits"
+    if isinstance(module, layers.LogitsProcessor) and module.scale != 1:
+        return "scales the logits"
+    if (shared := getattr(module, "shared_expert", None)) and summing_group(shared) is not summing_group(module):
+        return "has both split and whole experts"
     for setting in ("variance_size_override", "override_orig_dtype", "recorded_logits"):
         if getattr(module, setting, None) is not None:
             return f"sets {setting}"

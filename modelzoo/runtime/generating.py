@@ -59,7 +59,7 @@ class GenerationLoop:
 
     def _collect(self, step: Step) -> list[GenerationRequest]:
         advanced = []
-        for request, token, logprob in step.results():
+        for request, token, logprob in self._runner.results(step):
             if request.finish_reason is None:
                 self._append(request, token, logprob)
                 advanced.append(request)

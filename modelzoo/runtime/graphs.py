@@ -1,6 +1,8 @@
 """Decode steps as replayed graphs, one for each bucket of batch sizes and set of sampling rules."""
 
+import atexit
 import logging
+import weakref
 from collections.abc import Callable, Hashable
 
 from torch import Tensor
@@ -8,9 +10,11 @@ from torch import Tensor
 from modelzoo.layers import RaggedBatch
 from modelzoo.platforms import platform_for
 from modelzoo.platforms.base import GraphRecorder
+from modelzoo.platforms.collectives import CollectiveError, backend_of
 from modelzoo.platforms.selection import switches
 from modelzoo.runtime import inspection
 from modelzoo.runtime.options import Rules
+from modelzoo.runtime.peers import Peers
 from modelzoo.runtime.survey import Survey
 
 logger = logging.getLogger(__name__)
@@ -23,7 +27,10 @@ _Key = tuple[int, Rules]
 class DecodeGraphs:
     """A bucket's first step runs as Python, which compiles its kernels. The second is recorded; later ones replay."""
 
-    def __init__(self) -> None:
+    def __init__(self, peers: Peers) -> None:
+        self._peers = peers
+        if peers.group is not None:
+            _drop_at_exit(self)
         self._cache_version = -1
         #: Why graphs are off in this call, if they are.
         self.obstacle: str | None = "no call has started"
@@ -43,6 +50,10 @@ class DecodeGraphs:
             self.drop()
         # User code can depend on anything, globals included, so its graphs last for one call.
         self._valid_for = None if survey.user_modules else (survey, survey.switches())
+
+    def state(self) -> Hashable:
+        """What decides which of the coming steps are padded, run, recorded and replayed."""
+        return self._cache_version, tuple(self._replays), len(self._warm)
 
     def find(self, size: int, rules: Rules, cache_version: int) -> Callable[[], Tensor] | None:
         """What replays such a step, if it has a graph. Its result is valid until the next step."""
@@ -67,6 +78,7 @@ class DecodeGraphs:
             self._switch_off("a module changes Python state as it runs")
         else:
             self._warm.add(key)
+        self._peers.agree("whether a step can be a graph", self.obstacle is None)
         return output
 
     def _record(self, step: Callable[[], Tensor], batch: RaggedBatch, key: _Key) -> bool:
@@ -83,16 +95,30 @@ class DecodeGraphs:
         batch.capturing = True
         try:
             self._replays[key] = self._recorder.record(step, refuse_waits=bool(self._survey.user_modules))
+        except CollectiveError:
+            raise
         except RuntimeError as error:
             self._switch_off(f"the step could not be recorded: {str(error).splitlines()[0]}")
         finally:
             batch.capturing = False
+        self._peers.agree("whether a step can be a graph", self.obstacle is None)
         return key in self._replays
 
     def _switch_off(self, reason: str) -> None:
         logger.info("Decoding without graphs, because %s.", reason)
         self.obstacle = reason
         self.drop()
+
+
+def _drop_at_exit(graphs: DecodeGraphs) -> None:
+    """NCCL would wait for ever to close a group whose collectives are still in a graph."""
+    reference = weakref.ref(graphs)
+
+    def drop() -> None:
+        if (alive := reference()) is not None:
+            alive.drop()
+
+    atexit.register(drop)
 
 
 def obstacle_to_graphs(survey: Survey) -> str | None:
@@ -102,4 +128,9 @@ def obstacle_to_graphs(survey: Survey) -> str | None:
         return f"the {platform.name} platform has none"
     if (survey.user_modules or platform.layer_kernels) and not platform.records_user_code:
         return f"the {platform.name} platform cannot record code from outside the library"
+    if (
+        survey.group is not None
+        and (backend := backend_of(survey.group, survey.device)) != platform.distributed_backend
+    ):
+        return f"{backend} cannot be recorded on the {platform.name} platform"
     return "the reference path is forced" if switches.native else survey.why_python_must_run()

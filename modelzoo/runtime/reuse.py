@@ -44,7 +44,7 @@ class Reuse:
 
 class ReusePolicy:
     def __init__(self, keeps: bool) -> None:
-        self._keeps = keeps
+        self.keeps = keeps
         self._salt = b""
         self.forget()
 
@@ -63,8 +63,8 @@ class ReusePolicy:
         is_new = self._kept is None or not self._kept.describes(survey)
         if is_new:
             self._salt = os.urandom(_NAME_BYTES)
-            self._kept = _ModelState(survey) if self._keeps else None
-        return Reuse(self._salt, self._keeps, survey.same_angles_up_to), is_new
+            self._kept = _ModelState(survey) if self.keeps else None
+        return Reuse(self._salt, self.keeps, survey.same_angles_up_to), is_new
 
 
 class _ModelState:

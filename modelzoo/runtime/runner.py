@@ -13,11 +13,12 @@ from modelzoo.layers.logits import TokenLogprobs
 from modelzoo.platforms import platform_for
 from modelzoo.runtime import protocol
 from modelzoo.runtime.advance import Advance, read_report, report_of
-from modelzoo.runtime.block_pool import BlockPool
+from modelzoo.runtime.block_pool import BlockPool, Limits
 from modelzoo.runtime.fusion import plans_for
 from modelzoo.runtime.graphs import DecodeGraphs
 from modelzoo.runtime.holdings import Request
 from modelzoo.runtime.options import Rules
+from modelzoo.runtime.peers import Peers
 from modelzoo.runtime.sampler import Sampler
 from modelzoo.runtime.scheduler import Chunk
 from modelzoo.runtime.survey import Survey
@@ -58,25 +59,20 @@ class Step:
     advances: bool
     padding: _Padding | None
 
-    def results(self) -> Iterator[tuple[Any, int, float]]:
-        """Wait for the step, and give each request with its token and that token's log-probability."""
-        if self.copied is not None:
-            self.copied.synchronize()
-        return zip(self.requests, *read_report(self.host_report), strict=False)
-
 
 class Runner:
     """Owns the batch, and the sampler, plans and graphs that read it."""
 
-    def __init__(self, model: nn.Module, pool: BlockPool, max_batch_tokens: int, max_batch_sequences: int) -> None:
+    def __init__(self, model: nn.Module, pool: BlockPool, limits: Limits, peers: Peers) -> None:
         self.model = model
         self.pool = pool
-        self.graphs = DecodeGraphs()
+        self.graphs = DecodeGraphs(peers)
+        self._peers = peers
         self._advance = Advance()
         self._plans: dict[nn.Module, Any] = {}
         self._planned_for: object = None
         self._last_step: Step | None
-        self._limits = (max_batch_tokens, min(max_batch_sequences, max_batch_tokens))
+        self._limits = (limits.max_batch_tokens, min(limits.max_batch_sequences, limits.max_batch_tokens))
         self.reset(_MIN_TABLE_TOKENS)
 
     def start_call(self, survey: Survey, max_length: int) -> None:
@@ -96,6 +92,12 @@ class Runner:
         """Whether the next step may start before the host knows this one's tokens. A hook would notice a spare step."""
         runs_behind = platform_for(self.pool.cache.device).queues_replays
         return runs_behind and step is self._last_step and self.graphs.obstacle is None
+
+    def results(self, step: Step) -> Iterator[tuple[Any, int, float]]:
+        """Wait for the step, and give each request with its token and that token's log-probability."""
+        if step.copied is not None:
+            self._peers.wait_for(step.copied)
+        return zip(step.requests, *read_report(step.host_report), strict=False)
 
     def upload(self, values: Sequence[int], dtype: torch.dtype = torch.int64) -> Tensor:
         device = self.pool.cache.device

@@ -9,9 +9,11 @@ import torch
 from torch import nn
 
 from modelzoo.layers import Attention, CacheWrite, RotaryEmbedding, Rotation
+from modelzoo.models import CausalLM
 from modelzoo.platforms import platform_for
 from modelzoo.platforms.selection import switches
 from modelzoo.runtime import inspection
+from modelzoo.runtime.peers import group_of
 
 
 class Survey:
@@ -22,6 +24,11 @@ class Survey:
         self.modules = [module for _, module in named]
         weight = next(model.parameters())
         self.device = weight.device
+        #: The ranks that the model is split between.
+        self.group = group_of(self.modules)
+        for module in self.modules:
+            if isinstance(module, CausalLM) and module.sharding is not None:
+                module.sharding.check(module)
         attention = [module for module in self.modules if isinstance(module, Attention)]
         #: Changes when the model needs a different cache.
         self.cache_layout: Hashable = (
@@ -50,7 +57,7 @@ class Survey:
         """Why the model's Python must see every token of every step, if it must."""
         return inspection.global_interception(self.device) or self._interception
 
-    def switches(self) -> Hashable:
+    def switches(self) -> tuple[Hashable, ...]:
         """What, outside the model, decides its arithmetic."""
         ours = switches.native, switches.strict, bool(switches.batch_invariant)
         return platform_for(self.device), *ours, torch.backends.cuda.matmul.fp32_precision

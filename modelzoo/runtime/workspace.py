@@ -12,6 +12,7 @@ from torch import nn
 from modelzoo.platforms import batch_invariant, platform_for
 from modelzoo.runtime.block_pool import BlockPool, Limits
 from modelzoo.runtime.holdings import Holdings
+from modelzoo.runtime.peers import Peers
 from modelzoo.runtime.reuse import ReusePolicy
 from modelzoo.runtime.runner import Runner, empty_cache_for
 from modelzoo.runtime.scheduler import R, Scheduler
@@ -33,8 +34,9 @@ class Workspace:
         self._ended: deque[Scheduler] = deque()
         with torch.inference_mode(False), evaluating(model.modules()):
             self._survey = Survey(model)
-            self.pool = BlockPool(empty_cache_for(model, limits.block_size), limits)
-            self.runner = Runner(model, self.pool, limits.max_batch_tokens, limits.max_batch_sequences)
+            self.peers = Peers(self._survey.group)
+            self.pool = BlockPool(empty_cache_for(model, limits.block_size), limits, self.peers)
+            self.runner = Runner(model, self.pool, limits, self.peers)
 
     @contextmanager
     def turn(self, *, resumes: Scheduler | None = None) -> Iterator[None]:
@@ -63,6 +65,14 @@ class Workspace:
             finally:
                 self._running_thread = None
 
+    def agree_on(self, call: object) -> None:
+        """With a split model: check that every rank has been asked the same, and would run it in the same steps."""
+        if self.peers.group is not None:
+            self.peers.agree("the prompts or the options", call)
+            survey, limits = self._survey, (self._limits, self._policy.keeps)
+            code = survey.why_python_must_run() is None, len(survey.user_modules), survey.switches()[1:]
+            self.peers.agree("the engine's settings, or the model's hooks or code", (limits, code))
+
     def fit(self, tokens: int) -> int:
         """The smaller of `tokens` and the longest sequence that a call starting now could serve."""
         return self.pool.fit(tokens, slides=self._policy.allows_reuse(self._survey))
@@ -70,8 +80,15 @@ class Workspace:
     @contextmanager
     def scheduled(self, requests: list[R]) -> Iterator[Scheduler[R]]:
         """Start a call. Enter during a turn; leaving needs none, since a stream may be closed at any moment."""
-        self.runner.start_call(self._survey, max((request.max_length for request in requests), default=1))
+        longest = max((request.max_length for request in requests), default=1)
+        self.runner.start_call(self._survey, longest)
         reuse, is_new = self._policy.for_call(self._survey)
+        # One rank alone may have seen its share of the weights change, or have been interrupted.
+        blocks = [(group.size, group.num_free, len(group.named)) for group in self.pool.groups]
+        if not self.peers.are_alike("starting a call", (is_new, blocks, self.runner.graphs.state())):
+            self.clear()
+            self.runner.start_call(self._survey, longest)
+            reuse, is_new = self._policy.for_call(self._survey)
         for group in self.pool.groups if is_new else ():
             group.forget_idle()
         workspace = weakref.proxy(self)  # With a cycle, deleting the engine would not free the cache at once.

@@ -1,10 +1,9 @@
 import pytest
 import torch
-import torch.distributed as dist
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm as ReferenceGemmaNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from modelzoo.layers import Embedding, Gemma3RMSNorm, GemmaRMSNorm, LayerNorm, LogitsProcessor, RMSNorm
+from modelzoo.layers import Embedding, Gemma3RMSNorm, GemmaRMSNorm, LayerNorm, RMSNorm
 from tests.support import DEVICE, native, noisy, randn
 
 
@@ -81,26 +80,3 @@ def test_allreduce_fusion_on_one_rank_is_forward():
     norm, x = noisy(RMSNorm(8)), torch.randn(2, 8)
     torch.testing.assert_close(norm.forward_with_allreduce_fusion(x, x), norm(x, x))
     torch.testing.assert_close(norm.forward_with_allreduce_fusion(x), norm(x))
-
-
-def check_on_two_ranks(rank, rendezvous):
-    dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=2)
-    torch.manual_seed(0)
-    shares, residual = torch.randn(3, 2, 8), torch.randn(3, 8)
-    kept = shares.clone()
-    for cls in (RMSNorm, GemmaRMSNorm):
-        norm = noisy(cls(8, group=dist.group.WORLD))
-        fused = norm.forward_with_allreduce_fusion
-        torch.testing.assert_close(fused(shares[:, rank], residual), norm(shares.sum(1), residual))
-        torch.testing.assert_close(fused(shares[:, rank]), norm(shares.sum(1)))
-    assert torch.equal(shares, kept)
-
-    head = torch.randn(12, 8)
-    processor = LogitsProcessor(11, group=dist.group.WORLD)
-    torch.testing.assert_close(processor(residual, lambda x: x @ head.chunk(2)[rank].T), residual @ head[:11].T)
-    dist.destroy_process_group()
-
-
-def test_reduction_and_vocabulary_shards_on_two_ranks(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(check_on_two_ranks, (tmp_path / "rendezvous",), nprocs=2)

@@ -3,6 +3,7 @@
 from collections import Counter
 
 import torch
+import torch.distributed as dist
 
 calls = Counter()
 
@@ -37,3 +38,22 @@ def layernorm2d_fwd(input, weight, bias, epsilon=1e-5):
     _check("layernorm2d_fwd", input, weight, bias)
     centered = input.float() - input.float().mean(1, keepdim=True)
     return (_scaled(centered, weight, epsilon) + bias.float()).to(input.dtype)
+
+
+class CustomAllreduce:
+    """It declines messages of more than `max_size` bytes."""
+
+    max_size = 1 << 26
+
+    def __init__(self, group, device):
+        assert dist.get_backend(group) != "nccl" and group.size() in (2, 4, 6, 8)
+        self.group = group
+
+    def custom_fused_ar_rms(self, input, residual_inp, weight, eps, use_1stage):
+        if input.nbytes % 16 or input.nbytes > self.max_size:
+            return None
+        _check("custom_fused_ar_rms", input, residual_inp, weight)
+        total = input.float()
+        self.group.allreduce([total]).wait()
+        total += residual_inp
+        return _scaled(total, weight, eps).to(input.dtype), total.to(input.dtype)
