@@ -18,7 +18,9 @@ _SETTINGS_HELP = """settings are Hydra overrides, such as:
   model=smollm2-135m                                 a preset
   model.dtype=float32 model.device=cpu model.parts.norm=my_layers.MyNorm
   sampling.temperature=0.7 sampling.top_p=0.9 sampling.max_new_tokens=64 sampling.seed=0
-  engine.kv_cache_tokens=8192"""
+  engine.kv_cache_tokens=8192 engine.batch_invariant=true
+
+under torchrun, the model is split between all the processes"""
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -151,7 +151,7 @@ def _invariant_tiling(target: Target, dim_tile: int, dtype: torch.dtype) -> dict
     """One tile serves prompts and decoding. It is short, since a decoding sequence fills only a few of its rows."""
     if dtype == torch.float32 or target.shared_memory < 200 * 1024:
         return _tiling(target, dim_tile, dtype, is_paged=True, is_plain=False)
-    return {"ROW_TILE": 64, "KEY_TILE": 64 if dim_tile <= 128 else 32, "num_warps": 4, "num_stages": 5}
+    return {"ROW_TILE": 64, "KEY_TILE": 32, "num_warps": 4, "num_stages": 5}
 
 
 @operator(writes=("out", "log_masses"))

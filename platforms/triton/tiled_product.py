@@ -25,8 +25,8 @@ _COPIED_TILES = (
     _tile(128, 128, 64, 8, 5),
     _tile(64, 128, 128, 4, 4),
     _tile(64, 64, 128, 4, 6),
-    _tile(64, 32, 256, 4, 4),
-    _tile(64, 16, 256, 4, 5),
+    _tile(16, 128, 128, 4, 5),
+    _tile(16, 32, 256, 4, 8),
 )
 
 
@@ -108,8 +108,9 @@ def invariant_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _copied_tile(target: Target, out: Tensor) -> dict[str, int]:
-    """The one with which the busiest multiprocessor reads least."""
-    return min(_COPIED_TILES, key=lambda tile: _waves(target, out, tile) * (tile["ROW_TILE"] + tile["OUTPUT_TILE"]))
+    """The one with which the busiest multiprocessor reads least. Short tiles use slower instructions."""
+    tiles = (tile for tile in _COPIED_TILES if tile["ROW_TILE"] >= min(len(out), 64))
+    return min(tiles, key=lambda tile: _waves(target, out, tile) * (tile["ROW_TILE"] + tile["OUTPUT_TILE"]))
 
 
 def _tile_count(out: Tensor, tile: dict[str, int]) -> int:

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 # Forked from a process that has done the imports, a rank starts in a fraction of a second.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # The usual check would keep a forked process from using CUDA.
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["modelzoo.runtime", "modelzoo.platforms.cpu.kernels", "peft", "pytest"])
 

@@ -13,6 +13,7 @@ import modelzoo
 from modelzoo import Engine, layers
 from modelzoo.checkpoint import reading
 from modelzoo.platforms import collectives, strict, use_platform
+from modelzoo.runtime import graphs
 from tests.families import MOE_FAMILIES, fields_of
 from tests.parallel.ranks import assert_same_on_all_ranks, counted_sums, noting, on_ranks
 from tests.runtime.test_invariance import assert_invariant
@@ -282,7 +283,11 @@ def inside_a_graph(checkpoints):
                 results = Engine(split).generate(prompts, max_new_tokens=30)
                 # The prompts, the first decode step, and the one that is recorded. All later ones are replays.
                 assert recorded == [False] * 10 + [True] * 5
-                assert_follows(split, prompts, results)
+                with mock.patch.object(graphs, "obstacle_to_graphs", lambda _: "they are switched off"):
+                    unrecorded = Engine(split).generate(prompts, max_new_tokens=30)
+            for result, expected in zip(results, unrecorded, strict=True):
+                assert result.token_ids == expected.token_ids
+                assert result.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
             assert results != Engine(split).generate(prompts, max_new_tokens=30)
 
 
