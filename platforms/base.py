@@ -1,5 +1,6 @@
 """The interface between the library and one kind of device."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
@@ -91,6 +92,10 @@ class Platform:
         """Bytes that new tensors can take, counting those that PyTorch holds for reuse."""
         module = torch.get_device_module(device)
         return module.mem_get_info(device)[0] + module.memory_reserved(device) - module.memory_allocated(device)
+
+    def capacity(self, device: torch.device) -> float:
+        """The most bytes that could ever fit, where the allocator does not itself refuse more."""
+        return math.inf
 
     def release_memory(self) -> None:
         """Hand the memory that PyTorch holds for reuse back to the device."""

@@ -6,10 +6,9 @@ from functools import cached_property
 from importlib import import_module
 from typing import Any
 
-import psutil
 import torch
 
-from modelzoo.platforms import aiter, ascend, cpu, triton
+from modelzoo.platforms import aiter, ascend, cpu, host_memory, triton
 from modelzoo.platforms.ascend.step import Step
 from modelzoo.platforms.base import GraphRecorder, Platform
 from modelzoo.platforms.cpu_graphs import CpuGraphRecorder
@@ -147,7 +146,10 @@ class CpuPlatform(Platform):
         return cpu.recording.tape is not None
 
     def free_memory(self, device: torch.device) -> int:
-        return psutil.virtual_memory().available
+        return host_memory.free_bytes()
+
+    def capacity(self, device: torch.device) -> float:
+        return host_memory.capacity()
 
     def release_memory(self) -> None:
         """PyTorch holds no CPU memory for reuse."""

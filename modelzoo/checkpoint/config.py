@@ -21,6 +21,16 @@ _PARTS_FIELD = "modelzoo_parts"
 _ROPE_FIELDS = {"rope_parameters", "rope_scaling", "rope_theta", "rope_local_base_freq"}
 #: `layer_types` is derived from these, unless the file lists it.
 _WINDOW_PATTERN_FIELDS = {"use_sliding_window", "max_window_layers", "sliding_window_pattern"}
+#: Each is several times that of any published model.
+_LARGEST = {
+    "num_hidden_layers": 1 << 10,
+    **dict.fromkeys(("num_attention_heads", "num_key_value_heads", "head_dim"), 1 << 12),
+    **dict.fromkeys(("num_experts", "num_local_experts"), 1 << 13),
+    "hidden_size": 1 << 17,
+    **dict.fromkeys(("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size"), 1 << 20),
+    "vocab_size": 1 << 23,
+    "max_position_embeddings": (1 << 31) - 1,
+}
 
 
 def read_fields(config: ConfigLike) -> tuple[dict[str, Any], dict[str, str]]:
@@ -55,10 +65,19 @@ def parse_config(
     """Build `config_class`. Overrides apply to the file's own fields, so that derived values follow them."""
     if overrides:
         fields = _overridden(config_class, fields, overrides)
+    _check_sizes(config_class, fields)
     try:
         return config_class(**copy.deepcopy(dict(fields)))
     except (StrictDataclassError, ArithmeticError, KeyError, TypeError, ValueError) as error:
         raise CheckpointError(f"The config is not a valid {config_class.__name__}: {error}") from error
+
+
+def _check_sizes(config_class: type[PreTrainedConfig], fields: Mapping[str, Any]) -> None:
+    """Before transformers reads them, since it makes lists as long as the model is deep."""
+    for name, limit in _LARGEST.items():
+        for spelling in (name, config_class.attribute_map.get(name, name)):
+            if isinstance(size := fields.get(spelling), int | float) and size > limit:
+                raise CheckpointError(f"The config's {spelling} is {size:,}, and the limit is {limit:,}.")
 
 
 def _overridden(

@@ -49,8 +49,11 @@ class Piece(NamedTuple):
         view = tensor.detach()[self.place] if self.place else tensor.detach()
         return view.T if self.transposed else view
 
-    def within(self, shard: Tensor, split: Split, rank: int) -> Iterator[tuple[tuple[slice, ...], Tensor]]:
+    def within(self, shard: Tensor, split: Split | None, rank: int) -> Iterator[tuple[tuple[slice, ...], Tensor]]:
         """The slices of the stored tensor that a rank holds, each with a view of where it goes in `shard`."""
+        if split is None:
+            yield (slice(None),) * len(self.shape), self.of(shard)
+            return
         whole = split.resized(shard, split.length)
         place = [*self.place, *(slice(0, size) for size in whole[len(self.place) :])]
         along = place[split.dim]

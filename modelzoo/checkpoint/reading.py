@@ -1,7 +1,10 @@
 """Reading weights from files or memory: shapes first, so that every mismatch is found before anything is copied."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import pickle
+import struct
+import zipfile
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -45,11 +48,24 @@ class StoredWeights:
     @property
     def dtype(self) -> torch.dtype | None:
         """That of the largest floating-point tensor."""
-        floats = {math.prod(h.shape): h.dtype for h in self._headers.values() if isinstance(h.dtype, torch.dtype)}
-        return floats[max(floats)] if floats else None
+        floats = {math.prod(h.shape): h.dtype for h in self._headers.values() if h.dtype in _FLOAT_DTYPES.values()}
+        return floats[max(floats)] if floats else None  # type: ignore[return-value]
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        return ((name, stored[...]) for name, stored in self._open(self.names))
+
+    def put(self, name: str, tensor: Tensor) -> None:
+        """Read `tensor` in place of what is stored under `name`."""
+        (self._headers[name],) = _headers({name: tensor})
+
+    def share(self, names: Sequence[str]) -> None:
+        """Give those of `names` that are absent the tensor of one that is stored."""
+        for header in [self._headers[name] for name in names if name in self._headers][:1]:
+            self._headers = dict.fromkeys(names, header) | self._headers
 
     def are_equal(self, first: str, second: str) -> bool:
-        return torch.equal(*(stored[...] for _, stored in self._open({first, second})))
+        one, other = (stored[...] for _, stored in self._open({first, second}))
+        return one.shape == other.shape and torch.equal(one, other)
 
     def check(self, layout: Mapping[str, Piece], tensors: Mapping[str, Tensor]) -> None:
         """Refuse stored tensors whose dtype or shape does not fit their place in `layout`."""
@@ -76,9 +92,8 @@ class StoredWeights:
         ) as bar:
             for name, stored in self._open(layout):
                 piece = layout[name]
-                tensor, split = tensors[piece.name], splits.get(piece.name)
-                for index, view in [(..., piece.of(tensor))] if split is None else piece.within(tensor, split, rank):
-                    view.copy_(stored[index])
+                for index, view in piece.within(tensors[piece.name], splits.get(piece.name), rank):
+                    view.copy_(stored[index or ...])
                 bar.update(math.prod(piece.shape))
 
     def _open(self, names: Collection[str]) -> Iterator[tuple[str, Any]]:
@@ -90,8 +105,8 @@ class StoredWeights:
             elif name in names and isinstance(header.place, Tensor):
                 yield name, header.place.detach()
         for file, members in by_file.items():
-            with _opened(file) as shard:
-                yield from ((name, shard.get_slice(self._headers[name].key)) for name in members)
+            with _opened(file) as (_, find):
+                yield from ((name, find(self._headers[name].key)) for name in members)
 
 
 def listing(items: Collection[str]) -> str:
@@ -108,16 +123,37 @@ def _headers(source: Sequence[Path] | Mapping[str, Tensor]) -> Iterator[_Header]
             yield _Header(tensor, key, tuple(tensor.shape), tensor.dtype)
         return
     for file in source:
-        with _opened(file) as shard:
-            for key in shard.offset_keys():
-                view = shard.get_slice(key)
-                yield _Header(file, key, tuple(view.get_shape()), _FLOAT_DTYPES.get(view.get_dtype(), view.get_dtype()))
+        with _opened(file) as (keys, find):
+            for key, view in zip(keys, map(find, keys), strict=True):
+                if isinstance(view, Tensor):
+                    yield _Header(file, key, tuple(view.shape), view.dtype)
+                else:
+                    dtype = view.get_dtype()
+                    yield _Header(file, key, tuple(view.get_shape()), _FLOAT_DTYPES.get(dtype, dtype))
 
 
 @contextmanager
-def _opened(file: Path) -> Iterator[Any]:
+def _opened(file: Path) -> Iterator[tuple[list[str], Callable[[str], Any]]]:
+    """A file's keys, and what gives something to index for each."""
+    if file.suffix == ".bin":
+        tensors = _unpickled(file)
+        yield list(tensors), lambda key: tensors[key].detach()
+        return
     try:
         with safe_open(file, framework="pt") as shard:
-            yield shard
+            yield shard.offset_keys(), shard.get_slice
     except SafetensorError as error:
         raise CheckpointError(f"{file} is truncated or is not a safetensors file: {error}") from None
+
+
+def _unpickled(file: Path) -> dict[str, Tensor]:
+    try:
+        # Files from before PyTorch 1.6 are no archives, and cannot be mapped.
+        content = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+    except pickle.UnpicklingError:
+        raise CheckpointError(f"{file} is damaged or holds more than weights, and code in it is never run.") from None
+    except (EOFError, LookupError, OSError, RuntimeError, ValueError, struct.error) as error:
+        raise CheckpointError(f"{file} is truncated or is not a PyTorch file: {error}") from None
+    if not isinstance(content, dict) or not all(isinstance(value, Tensor) for value in content.values()):
+        raise CheckpointError(f"{file} must hold only a state dict: tensors by name.")
+    return content

@@ -1,17 +1,26 @@
-"""Finding a checkpoint's files, in a folder or on the Hugging Face Hub."""
+"""Finding the files of a checkpoint or an adapter, in a folder or on the Hugging Face Hub."""
 
 import json
+import logging
 import os
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HFValidationError,
+    OfflineModeIsEnabled,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
 from huggingface_hub.utils.tqdm import tqdm
 
+logger = logging.getLogger(__name__)
+
 CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 GENERATION_CONFIG = "generation_config.json"
-WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _TOKENIZER_EXTRAS = (
@@ -21,6 +30,13 @@ _TOKENIZER_EXTRAS = (
     "added_tokens.json",
     "chat_template.*",
 )
+_SMALL_FILES = (CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG, *VOCABULARIES, *_TOKENIZER_EXTRAS)
+#: For each kind of folder, in order of preference. Each may be sharded instead, under an index.
+_WEIGHTS = {
+    CONFIG: ("model.safetensors", "pytorch_model.bin"),
+    ADAPTER_CONFIG: ("adapter_model.safetensors", "adapter_model.bin"),
+}
+_LFS_POINTER = b"version https://git-lfs"
 
 
 class CheckpointError(ValueError):
@@ -35,34 +51,66 @@ class _DownloadBar(tqdm):
 
 
 class Source:
-    """A checkpoint folder. From the Hub, the small files come at once and the weights only when asked for."""
+    """A folder with a `config` file. From the Hub, the small files come at once and the weights only when asked for."""
 
-    def __init__(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
+    def __init__(self, source: str | os.PathLike[str], revision: str | None = None, config: str = CONFIG) -> None:
         self.name = os.fspath(source)
         self.folder = Path(source).expanduser()
+        self._config = config
         self._on_hub = not self.folder.is_dir()
         if self._on_hub:
             if self.folder.is_file():
-                raise CheckpointError(f"'{self.name}' is a file. Give the folder that holds {CONFIG}, or a Hub id.")
-            small_files = [CONFIG, GENERATION_CONFIG, WEIGHTS_INDEX, *VOCABULARIES, *_TOKENIZER_EXTRAS]
-            self.folder = self._download(small_files, revision)
+                raise CheckpointError(f"'{self.name}' is a file. Give the folder that holds {config}, or a Hub id.")
+            self.folder = self._download(list(_SMALL_FILES), revision)
         elif revision is not None:
             raise ValueError(f"revision applies to Hub ids, but '{self.name}' is a folder.")
         self.folder = self.folder.absolute()
+        for file in self.folder.iterdir():
+            if any(map(file.match, _SMALL_FILES)):  # An optional file would otherwise count as absent.
+                _check_link(file)
+        if not (self.folder / config).exists():
+            raise CheckpointError(f"There is no {config} in '{self.name}'.{self._what_was_meant()}")
+        if config == CONFIG and (self.folder / ADAPTER_CONFIG).exists():
+            logger.warning("'%s' also holds an adapter, which is applied only if you pass it as adapter=.", self.name)
 
     def weight_files(self) -> list[Path]:
-        # Like transformers, prefer the single file. From the Hub, its absence only means "not downloaded yet".
-        names = [WEIGHTS]
-        if (self.folder / WEIGHTS_INDEX).exists() and not (self.folder / WEIGHTS).exists():
-            names = listed_shards(self.folder)
-        if self._on_hub and not all((self.folder / name).exists() for name in names):
-            self._download(names, revision=self.folder.name)  # The snapshot's name is its commit.
+        for single in _WEIGHTS[self._config]:
+            index = f"{single}.index.json"
+            if not self._has(single) and not self._has(index):
+                self._fetch([single, index])
+            if self._has(single) or self._has(index):
+                return self._present([single] if self._has(single) else _listed_shards(self.folder / index))
+        names = " or ".join(_WEIGHTS[self._config])
+        raise CheckpointError(f"'{self.name}' has no {names}.{self._if_on_hub()}")
+
+    def _has(self, name: str) -> bool:
+        _check_link(self.folder / name)
+        return (self.folder / name).is_file()
+
+    def _present(self, names: list[str]) -> list[Path]:
+        self._fetch([name for name in names if not self._has(name)])
         for name in names:
-            if not (self.folder / name).is_file():
-                pickled = any(self.folder.glob("pytorch_model*.bin"))
-                hint = " Pickled pytorch_model.bin files are not read: convert them to safetensors." if pickled else ""
-                raise CheckpointError(f"The checkpoint '{self.name}' has no {name}.{hint}")
+            if not self._has(name):
+                raise CheckpointError(f"'{self.name}' has no {name}.{self._if_on_hub()}")
+            with (self.folder / name).open("rb") as file:
+                if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                    raise CheckpointError(f"{self.folder / name} is only a pointer: run `git lfs pull` there.")
         return [self.folder / name for name in names]
+
+    def _if_on_hub(self) -> str:
+        return " If the Hub has it, download it while online, with HF_HUB_OFFLINE unset." if self._on_hub else ""
+
+    def _what_was_meant(self) -> str:
+        if (self.folder / ADAPTER_CONFIG).exists():
+            base = read_json(self.folder / ADAPTER_CONFIG).get("base_model_name_or_path") or "its base model"
+            return f" It is an adapter: load {base}, and pass this as adapter=."
+        below = sorted(file for level in ("*", "snapshots/*") for file in self.folder.glob(f"{level}/{self._config}"))
+        return f" Did you mean {below[-1].parent}?" if below else ""
+
+    def _fetch(self, names: list[str]) -> None:
+        if self._on_hub and names:
+            # The snapshot's name is its commit. Without one file that is sure to exist, the Hub's client warns.
+            self._download([self._config, *names], revision=self.folder.name)
 
     def _download(self, patterns: list[str], revision: str | None) -> Path:
         try:
@@ -71,22 +119,41 @@ class Source:
             )
         except HFValidationError:
             raise CheckpointError(f"'{self.name}' is neither a folder nor a Hub id.") from None
-        except GatedRepoError as error:
-            raise CheckpointError(f"'{self.name}' is gated: accept its terms, then run `hf auth login`.") from error
-        except RevisionNotFoundError as error:
-            raise CheckpointError(f"'{self.name}' has no revision '{revision}'.") from error
-        except (RepositoryNotFoundError, OSError) as error:
-            raise CheckpointError(f"'{self.name}' is not a folder, and the Hub did not provide it: {error}") from error
+        except (RepositoryNotFoundError, RevisionNotFoundError, OSError) as error:
+            if (partial := getattr(error, "snapshot_path", None)) is None:
+                raise CheckpointError(f"'{self.name}' {_why_not_downloaded(error, self.name, revision)}") from error
+            logger.warning("Using the part of '%s' that is in the cache. %s", self.name, error)
+            return Path(partial)
 
 
-def listed_shards(folder: Path) -> list[str]:
-    """The file names in a folder's weight index."""
-    weight_map = read_json(folder / WEIGHTS_INDEX).get("weight_map")
+def _why_not_downloaded(error: Exception, name: str, revision: str | None) -> str:
+    if isinstance(error, GatedRepoError):
+        return f"is gated: accept its terms at https://huggingface.co/{name}, then run `hf auth login` or set HF_TOKEN."
+    if isinstance(error, RevisionNotFoundError):
+        return f"has no revision '{revision}'."
+    if isinstance(error, RepositoryNotFoundError):
+        return "is neither a folder nor on the Hub. Check the spelling or, if it is private, run `hf auth login`."
+    if isinstance(error.__cause__, OfflineModeIsEnabled):
+        return "is neither a folder nor wholly in the cache, and HF_HUB_OFFLINE is set. Unset that to download it."
+    reason = str(error.__cause__ or error).strip().partition("\n")[0]
+    return f"is not a folder, and could not be downloaded ({reason}). Check the name, the network and the disk."
+
+
+def _check_link(file: Path) -> None:
+    if file.is_symlink() and not file.exists():
+        raise CheckpointError(
+            f"{file} is a link to {file.readlink()}, which is not there. Copy a folder out of the Hub's cache with "
+            "`cp -rL`, which copies what its links point to."
+        )
+
+
+def _listed_shards(index: Path) -> list[str]:
+    weight_map, suffix = read_json(index).get("weight_map"), index.suffixes[0]
     if not isinstance(weight_map, dict) or not weight_map:
-        raise CheckpointError(f"{folder / WEIGHTS_INDEX} has no weight_map.")
+        raise CheckpointError(f"{index} has no weight_map.")
     for name in weight_map.values():
-        if not isinstance(name, str) or Path(name).name != name or not name.endswith(".safetensors"):
-            raise CheckpointError(f"{folder / WEIGHTS_INDEX} lists {name!r}, which is no safetensors file beside it.")
+        if not isinstance(name, str) or Path(name).name != name or not name.endswith(suffix):
+            raise CheckpointError(f"{index} lists {name!r}, which is no {suffix[1:]} file beside it.")
     return sorted(set(weight_map.values()))
 
 

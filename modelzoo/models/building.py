@@ -1,15 +1,15 @@
 """`from_pretrained` and `from_config`."""
 
-import contextlib
 import os
 from collections.abc import Mapping
-from pathlib import Path
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import PreTrainedConfig
 
 from modelzoo.checkpoint import CheckpointError
+from modelzoo.checkpoint.adapter import Adapter
 from modelzoo.checkpoint.config import ConfigLike, parse_config, read_fields
 from modelzoo.checkpoint.reading import StoredWeights, listing
 from modelzoo.checkpoint.source import GENERATION_CONFIG, Source, read_json
@@ -17,6 +17,7 @@ from modelzoo.layers.parallel import ParallelLayer
 from modelzoo.models.causal_lm import CausalLM
 from modelzoo.models.config import DecoderConfig
 from modelzoo.models.matching import layout_of, load_into, match_weights, untied_if_stored_apart, without_storage
+from modelzoo.models.merging import Merge
 from modelzoo.models.parts import Parts, apply_parts
 from modelzoo.models.placement import Placement
 from modelzoo.models.registry import family_for
@@ -39,6 +40,7 @@ def from_pretrained(
     parts: Parts | None = None,
     overrides: Mapping[str, Any] | None = None,
     revision: str | None = None,
+    adapter: str | os.PathLike[str] | None = None,
     tensor_parallel: int = 1,
     expert_parallel: bool = False,
     mesh: "DeviceMesh | None" = None,
@@ -50,6 +52,7 @@ def from_pretrained(
         dtype: the checkpoint's by default.
         parts: classes or factories that replace built-in modules, by slot or by name pattern.
         overrides: changes to the fields of `config.json`.
+        adapter: the folder or Hub id of a LoRA adapter that peft saved. It is merged into the weights.
         tensor_parallel: split the model between so many processes, which `torchrun` has started.
         expert_parallel: give each of them whole experts, instead of a share of every expert's width.
         mesh: split it between the ranks of this mesh instead, or of its dimension named "tp".
@@ -60,26 +63,27 @@ def from_pretrained(
     family, fields, saved_parts = _identify(checkpoint.folder)
     source_config = parse_config(family.source_config_class, fields, overrides)
     config = family.read_config(source_config)
+    lora = None if adapter is None else Adapter(adapter)  # Before the checkpoint's weights are downloaded.
     stored = None if device.type == "meta" else StoredWeights(checkpoint.weight_files(), family.naming)
     dtype = dtype or _read_dtype(source_config.dtype) or (stored and stored.dtype) or torch.get_default_dtype()
     # An override that ties the two is honoured, and drops the stored head.
     if stored and "tie_word_embeddings" not in (overrides or {}):
         config = untied_if_stored_apart(config, stored, family.naming)
+    merge = None if lora is None else Merge(lora, family.naming, config)
+    if merge and stored:
+        changes = merge.edit_vocabulary(stored, config.tie_word_embeddings)
+        config = replace(config, **changes)
+        source_config.update(changes)
 
-    model = _assemble(family, config, source_config, placement, dtype, parts, saved_parts, checkpoint.folder)
+    model = _assemble(family, config, source_config, placement, dtype, parts, saved_parts)
+    assert model.origin is not None
+    model.origin = replace(model.origin, folder=checkpoint.folder, adapter=lora.folder if lora else None)
     if (checkpoint.folder / GENERATION_CONFIG).exists():
         model.generation_config |= read_json(checkpoint.folder / GENERATION_CONFIG)
     if overrides and "eos_token_id" in overrides:
         model.generation_config["eos_token_id"] = overrides["eos_token_id"]
     if stored:
-        published = None
-        if overrides:
-            with contextlib.suppress(ValueError):  # The overrides may be what makes the config acceptable.
-                published_config = family.read_config(parse_config(family.source_config_class, fields))
-                published = without_storage(family, published_config)
-        layout = match_weights(stored, model, published)
-        allocate(model, device)
-        load_into(model, stored, layout)
+        _fill(model, stored, merge, _as_published(family, fields) if overrides else None, device)
     return model.eval()
 
 
@@ -136,7 +140,6 @@ def _assemble(
     dtype: torch.dtype,
     parts: Parts | None,
     saved_parts: Mapping[str, str],
-    folder: Path | None = None,
 ) -> CausalLM:
     """The model with its parts. The family's own matrices have no storage yet."""
     device, group, by_expert = placement
@@ -153,10 +156,29 @@ def _assemble(
         ranks.agree(group, "the model's tensors, dtype or parts", (shapes, dtype, by_expert, model.sharding.kept_whole))
     if absent := [f"{name} was a {part}" for name, part in saved_parts.items() if name not in replaced]:
         raise CheckpointError(f"This model was saved with custom parts; pass them again as parts=. {listing(absent)}.")
-    model.origin = Origin(source_config, replaced, folder)
+    model.origin = Origin(source_config, replaced)
     tokens = {name: getattr(source_config, name, None) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
     model.generation_config = {name: token for name, token in tokens.items() if token is not None}
     return model
+
+
+def _as_published(family: type[CausalLM], fields: Mapping[str, Any]) -> CausalLM | None:
+    try:
+        return without_storage(family, family.read_config(parse_config(family.source_config_class, fields)))
+    except ValueError:  # The overrides may be what makes the config acceptable.
+        return None
+
+
+def _fill(
+    model: CausalLM, stored: StoredWeights, merge: Merge | None, published: CausalLM | None, device: torch.device
+) -> None:
+    layout = match_weights(stored, model, published)
+    if merge:
+        merge.match(model, published)
+    allocate(model, device)
+    load_into(model, stored, layout)
+    if merge:
+        merge.apply(model)
 
 
 @torch.no_grad()

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+VOCABULARY_WEIGHTS = ("lm_head.weight", "model.embed_tokens.weight")
+
 
 def without_storage(family: type[CausalLM], config: DecoderConfig) -> CausalLM:
     """The family's own modules for `config`, to compare another model with."""
@@ -31,7 +33,7 @@ def without_storage(family: type[CausalLM], config: DecoderConfig) -> CausalLM:
 
 def untied_if_stored_apart(config: DecoderConfig, stored: StoredWeights, naming: Naming) -> DecoderConfig:
     """Some fine-tunes train the head alone and leave the config's tie on. Like transformers, trust the weights."""
-    head, embedding = map(naming.saved_name, ("lm_head.weight", "model.embed_tokens.weight"))
+    head, embedding = map(naming.saved_name, VOCABULARY_WEIGHTS)
     stores_both = head in stored.names and embedding in stored.names
     if not config.tie_word_embeddings or not stores_both or stored.are_equal(head, embedding):
         return config

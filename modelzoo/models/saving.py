@@ -15,6 +15,7 @@ from modelzoo.checkpoint.config import mark_custom
 from modelzoo.checkpoint.layout import distinct_tensors
 from modelzoo.checkpoint.reading import listing
 from modelzoo.checkpoint.source import CONFIG, GENERATION_CONFIG, read_json
+from modelzoo.checkpoint.tokenizer import load_tokenizer
 from modelzoo.checkpoint.writing import write_checkpoint
 from modelzoo.layers.rope_schemes import RopeScheme
 from modelzoo.models.gathering import built_class, gather_on_first, group_that_holds
@@ -36,8 +37,14 @@ class Origin:
     config: PreTrainedConfig
     #: The names of the modules that `parts=` replaced.
     replaced: list[str]
-    #: The checkpoint's folder, where a tokenizer may be too.
-    folder: Path | None
+    #: The folders of its checkpoint and of the adapter that was merged into it.
+    folder: Path | None = None
+    adapter: Path | None = None
+
+    def tokenizer(self) -> Any:
+        """The adapter's, which may have more tokens or another chat template, or else the checkpoint's."""
+        found = (load_tokenizer(folder, self.config) for folder in (self.adapter, self.folder) if folder is not None)
+        return next((tokenizer for tokenizer in found if tokenizer is not None), None)
 
 
 def save_model(model: CausalLM, folder: str | os.PathLike[str], max_shard_size: int | str) -> None:

@@ -10,6 +10,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from modelzoo.layers import Experts
 from modelzoo.layers.parallel import ParallelLayer
+from modelzoo.platforms import platform_for
 
 #: The modules that hold nearly all of a model's weights.
 MATRIX_MODULES = (nn.Linear, nn.Embedding, Experts)
@@ -57,6 +58,9 @@ def defer_like(part: nn.Module, builtin: nn.Module) -> None:
 
 def allocate(model: nn.Module, device: torch.device) -> None:
     """Give each meta parameter uninitialised storage, keeping shared ones shared."""
+    needed = sum(parameter.nbytes for parameter in model.parameters())
+    if needed > (capacity := platform_for(device).capacity(device)):
+        raise MemoryError(f"The weights take {needed / 1e9:,.1f} GB, and the {device} has {capacity / 1e9:,.1f} GB.")
     allocated: dict[nn.Parameter, nn.Parameter] = {}
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):

@@ -1,9 +1,16 @@
 import functools
+import shutil
 
 import pytest
 
 from modelzoo.conformance.families import FAMILY_OPTIONS
 from tests.families import save_family
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    """A copy of the tiny checkpoint, to edit."""
+    return shutil.copytree(tiny, tmp_path / "copy")
 
 
 @pytest.fixture(scope="session")

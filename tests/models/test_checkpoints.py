@@ -1,5 +1,4 @@
 import json
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,11 +12,6 @@ from modelzoo.checkpoint import CheckpointError, writing
 from tests.support import TINY, ids_tensor, noisy, reference, save_tiny_llama
 
 K_PROJ = "model.layers.1.self_attn.k_proj.weight"
-
-
-@pytest.fixture
-def folder(tiny, tmp_path):
-    return Path(shutil.copytree(tiny, tmp_path / "copy"))
 
 
 def edit_tensors(folder, changes):
@@ -141,11 +135,6 @@ class TestBadCheckpoints:
             modelzoo.from_pretrained(folder)
         edit_json(folder / "model.safetensors.index.json", weight_map={"x": "../model.safetensors"})
         with pytest.raises(CheckpointError, match="no safetensors file beside it"):
-            modelzoo.from_pretrained(folder)
-
-    def test_pickles_are_not_opened(self, folder):
-        (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
-        with pytest.raises(CheckpointError, match="Pickled"):
             modelzoo.from_pretrained(folder)
 
     def test_code_that_a_checkpoint_names_is_not_run(self, folder):

@@ -107,6 +107,8 @@ def test_the_text_half_of_a_multimodal_gemma_3(tmp_path, original_format):
     whole.save_pretrained(tmp_path, save_original_format=original_format)
     model = modelzoo.from_pretrained(tmp_path)
     assert_same_logits(model, whole.to(DEVICE))
+    comparison = modelzoo.compare(model)
+    assert comparison.first is None and "model.layers.1" in str(comparison)
     model.save_pretrained(tmp_path / "text")
     assert_same_logits(model, reference(tmp_path / "text"))
     with pytest.raises(ValueError, match="multimodal checkpoint"):

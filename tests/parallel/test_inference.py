@@ -15,6 +15,7 @@ from modelzoo.checkpoint import reading
 from modelzoo.platforms import collectives, strict, use_platform
 from modelzoo.runtime import graphs
 from tests.families import MOE_FAMILIES, fields_of
+from tests.models.test_adapters import save_adapter
 from tests.parallel.ranks import assert_same_on_all_ranks, counted_sums, noting, on_ranks
 from tests.runtime.test_invariance import assert_invariant
 from tests.support import (
@@ -73,6 +74,24 @@ def every_family(checkpoints):
 @pytest.mark.parametrize("size", [2, 4])
 def test_every_family(size, checkpoints):
     on_ranks(size, every_family, checkpoints)
+
+
+def with_adapters(checkpoints, adapters):
+    for name, folder, options in layouts(checkpoints):
+        split, whole = (modelzoo.from_pretrained(folder, adapter=adapters / name, **how) for how in (options, {}))
+        with noting((name, options)):
+            assert_same_results(split, whole, 2)
+
+
+def test_an_adapter_is_merged_into_each_share(checkpoints, tmp_path):
+    options = {
+        "biased": {"target_modules": ["k_proj", "o_proj", "up_proj", "embed_tokens", "lm_head"], "use_dora": True},
+        "gpt2": {"target_modules": "all-linear", "bias": "all"},
+        "qwen2_moe": {"target_modules": "all-linear", "target_parameters": ["gate_up_proj", "down_proj"]},
+    }
+    for name in options:
+        save_adapter(reference(checkpoints[name]), tmp_path / name, **options[name])
+    on_ranks(4, with_adapters, {name: checkpoints[name] for name in options}, tmp_path)
 
 
 def in_the_interpreter(checkpoints):
