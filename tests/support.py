@@ -236,6 +236,15 @@ def assert_follows(model, prompts, results):
         assert result.logprobs == pytest.approx(best.values.tolist(), abs=1e-4)
 
 
+def held_blocks(engine):
+    """How many of the cache's blocks are not free, once every call that has ended has given its own back."""
+    pool = engine._workspace.in_turn(lambda: engine._workspace.pool)
+    for group in pool.groups:
+        free = [*group._blank, *group._idle, *range(group._never_used_from, group.size)]
+        assert len(set(free)) == len(free) and not group._other_users.keys() & free
+    return sum(group.size - group.num_free for group in pool.groups)
+
+
 def tokens_of(results):
     return [result.token_ids for result in results]
 

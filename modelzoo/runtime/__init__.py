@@ -2,6 +2,7 @@
 
 from modelzoo.runtime.engine import Engine
 from modelzoo.runtime.explanation import Explanation, explain
+from modelzoo.runtime.prompts import PromptError
 from modelzoo.runtime.results import Generation, Score, TextChunk
 
-__all__ = ["Engine", "Explanation", "Generation", "Score", "TextChunk", "explain"]
+__all__ = ["Engine", "Explanation", "Generation", "PromptError", "Score", "TextChunk", "explain"]

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from modelzoo.layers import PagedKVCache
@@ -27,14 +27,9 @@ class BlockGroup:
         self.index = index
         self.window = window
         self.size = 0
-        self.reset(())
-
-    def reset(self, held: Iterable[int]) -> None:
-        """Forget every name, and take back every block but those `held`, which lists a block once per user."""
-        users = Counter(held)
-        self._never_used_from = max(users, default=-1) + 1
-        self._blank = [block for block in range(self._never_used_from) if block not in users]
-        self._other_users = users - Counter(users.keys())
+        self._never_used_from = 0
+        self._blank: list[int] = []
+        self._other_users: Counter[int] = Counter()
         self._names: dict[int, bytes] = {}
         self.named: dict[bytes, int] = {}
         #: Named blocks that nobody uses, in the order in which they will be overwritten.

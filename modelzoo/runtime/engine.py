@@ -8,7 +8,6 @@ from typing import Any, Self, Unpack
 from torch import nn
 from tqdm.auto import tqdm
 
-from modelzoo.checkpoint.tokenizer import load_tokenizer
 from modelzoo.models import from_pretrained
 from modelzoo.models.saving import Origin
 from modelzoo.platforms import platform_for
@@ -18,13 +17,19 @@ from modelzoo.runtime import protocol
 from modelzoo.runtime.block_pool import Limits
 from modelzoo.runtime.generating import GenerationLoop, GenerationRequest, seed_for
 from modelzoo.runtime.options import Options, Sampling, integer, number, report_unapplied, resolve
-from modelzoo.runtime.prompts import Conversation, Prompt, PromptEncoder, Tokens, is_conversation
-from modelzoo.runtime.results import Generation, Score, TextChunk
-from modelzoo.runtime.scoring import ScoringRequest, run_scoring
+from modelzoo.runtime.prompts import (
+    Conversation,
+    Prompt,
+    PromptEncoder,
+    PromptError,
+    Tokens,
+    check_count,
+    is_conversation,
+)
+from modelzoo.runtime.results import Collector, Generation, OnResult, Score, TextChunk
+from modelzoo.runtime.scoring import ScoringRequest, run_scoring, with_twins_joined
 from modelzoo.runtime.text import Detokenizer, GrowingText
 from modelzoo.runtime.workspace import Workspace
-
-_MODEL_ARGUMENTS = ("device", "dtype", "parts", "overrides", "revision", "tensor_parallel", "expert_parallel", "mesh")
 
 
 class Engine:
@@ -59,30 +64,31 @@ class Engine:
     ) -> None:
         protocol.check_runnable(model)
         origin = getattr(model, "origin", None)
-        if tokenizer is None and isinstance(origin, Origin) and origin.folder is not None:
-            tokenizer = load_tokenizer(origin.folder, origin.config)
+        if tokenizer is None and isinstance(origin, Origin):
+            tokenizer = origin.tokenizer()
         self._model = model
         report_unapplied(self._defaults)
         platform = platform_for(device := next(model.parameters()).device)
         if batch_invariant:
             invariant_kernels(device)
+        step_tokens = platform.max_batch_tokens if max_batch_tokens is None else max_batch_tokens
         limits = Limits(
-            integer("block_size", platform.block_size if block_size is None else block_size, 1),
-            integer("max_batch_tokens", platform.max_batch_tokens if max_batch_tokens is None else max_batch_tokens, 1),
-            integer("max_batch_sequences", max_batch_sequences, 1),
+            integer("block_size", platform.block_size if block_size is None else block_size, 1, 1 << 16),
+            integer("max_batch_tokens", step_tokens, 1, protocol.MAX_TOKENS),
+            integer("max_batch_sequences", max_batch_sequences, 1, 1 << 16),
             None if kv_cache_tokens is None else integer("kv_cache_tokens", kv_cache_tokens, 1),
             number("memory_share", memory_share, 0, 1),
             protocol.context_length_of(model),
         )
         self.progress = progress
-        self._encoder = PromptEncoder(tokenizer, protocol.vocab_size_of(model))
+        self._encoder = PromptEncoder(tokenizer, protocol.vocab_size_of(model), limits.context_length)
         self._detokenizer = None if tokenizer is None else Detokenizer(tokenizer)
         self._workspace = Workspace(model, limits, keep_prefix_cache, batch_invariant)
 
     @classmethod
     def from_pretrained(cls, source: str | os.PathLike[str], **arguments: Any) -> Self:
         """Load a model and its tokenizer. Takes the keywords of `modelzoo.from_pretrained` and of `Engine`."""
-        for_model = {name: arguments.pop(name) for name in _MODEL_ARGUMENTS if name in arguments}
+        for_model = {name: arguments.pop(name) for name in from_pretrained.__kwdefaults__ or () if name in arguments}
         return cls(from_pretrained(source, **for_model), **arguments)
 
     @property
@@ -94,10 +100,18 @@ class Engine:
         return self._encoder.tokenizer
 
     def generate(
-        self, prompts: Prompt | Iterable[Prompt], *, n: int = 1, **options: Unpack[Options]
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        *,
+        n: int = 1,
+        on_result: OnResult[Generation] | None = None,
+        **options: Unpack[Options],
     ) -> list[Generation]:
-        """Continue one prompt or many, given as text or token ids. Returns `n` results per prompt, in order."""
-        return self._generate(self._encoder.prompts(prompts), n, options, continues=True)
+        """Continue one prompt or many, given as text or token ids. Returns `n` results per prompt, in order.
+
+        `on_result` gets each result as it finishes, after its index in that list.
+        """
+        return self._generate(self._encoder.prompts(prompts), n, options, on_result, continues=True)
 
     def chat(
         self,
@@ -105,10 +119,12 @@ class Engine:
         *,
         n: int = 1,
         template_arguments: Mapping[str, Any] | None = None,
+        on_result: OnResult[Generation] | None = None,
         **options: Unpack[Options],
     ) -> list[Generation]:
         """Answer one conversation or many, through the tokenizer's chat template."""
-        return self._generate(self._encoder.conversations(messages, template_arguments), n, options, continues=False)
+        prompts = self._encoder.conversations(messages, template_arguments)
+        return self._generate(prompts, n, options, on_result, continues=False)
 
     def stream(
         self,
@@ -122,32 +138,28 @@ class Engine:
         chats = is_conversation(prompt)
         prompts = self._encoder.conversations(given, template_arguments) if chats else self._encoder.prompts([given])
         sampling = resolve(options, self._defaults, 1)
-        with self._workspace.turn():
-            (request,) = self._requests(prompts, 1, sampling, continues=not chats, streaming=True)
+        (request,) = self._workspace.in_turn(
+            lambda: self._requests(prompts, 1, sampling, continues=not chats, streaming=True)
+        )
         return self._stream(request, sampling)
 
     def score(
-        self, prompts: Prompt | Iterable[Prompt], continuations: Prompt | Iterable[Prompt] | None = None
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        continuations: Prompt | Iterable[Prompt] | None = None,
+        *,
+        on_result: OnResult[Score] | None = None,
     ) -> list[Score]:
         """Score each continuation after its prompt or, with none, each prompt after its first token."""
-        with self._workspace.turn():
-            if continuations is None:
-                requests = [ScoringRequest.of(ids, 1) for ids in self._encoder.prompts(prompts)]
-            else:
-                requests = [
-                    ScoringRequest.of(prompt + ending, len(prompt), as_generated=bool(switches.batch_invariant))
-                    for prompt, ending in self._encoder.pairs(prompts, continuations)
-                ]
-            self._workspace.agree_on([(request.tokens, request.first_scored) for request in requests])
-            self._max_lengths([(len(request.tokens), 0) for request in requests])
-            total = sum(request.length for request in requests if request.needs_steps)
-            with self._workspace.scheduled(requests) as scheduler, self._progress_bar("Scoring", total) as bar:
-                return run_scoring(self._workspace.runner, scheduler, requests, bar.update)
+        if continuations is None:
+            texts = [(ids, 1) for ids in self._encoder.prompts(prompts)]
+        else:
+            texts = [(prompt + ending, len(prompt)) for prompt, ending in self._encoder.pairs(prompts, continuations)]
+        return self._workspace.in_turn(lambda: self._score(texts, on_result, has_endings=continuations is not None))
 
     def reset_cache(self) -> None:
         """Forget every kept prefix, and give the memory of the cache and the graphs back to the device."""
-        with self._workspace.turn():
-            self._workspace.clear()
+        self._workspace.in_turn(self._workspace.clear)
 
     def __del__(self) -> None:
         if (workspace := vars(self).pop("_workspace", None)) is not None:
@@ -160,29 +172,56 @@ class Engine:
     def _defaults(self) -> Mapping[str, Any]:
         return getattr(self._model, "generation_config", None) or {}
 
-    def _generate(self, prompts: list[Tokens], n: int, options: Options, *, continues: bool) -> list[Generation]:
+    def _score(
+        self, texts: list[tuple[Tokens, int]], on_result: OnResult[Score] | None, has_endings: bool
+    ) -> list[Score]:
+        workspace, context = self._workspace, protocol.context_length_of(self._model)
+        workspace.agree_on(texts)
+        # A continuation's last token is only predicted, and may lie just past the context.
+        lengths = [len(tokens) - (has_endings and first < len(tokens) == context + 1) for tokens, first in texts]
+        self._max_lengths([(length, 0) for length in lengths])
+        as_generated = has_endings and bool(switches.batch_invariant)
+        requests = [
+            ScoringRequest.of(tokens, first, rope_length=first if as_generated else length)
+            for (tokens, first), length in zip(texts, lengths, strict=True)
+        ]
+        results = Collector(requests, ScoringRequest.result, on_result)
+        running = with_twins_joined(requests) if workspace.shares_prefixes else requests
+        scheduler = workspace.start(running)
+        with self._progress_bar("Scoring", sum(request.length for request in running if request.needs_steps)) as bar:
+            run_scoring(workspace.runner, scheduler, results.add, bar.update)
+        return results.in_order()
+
+    def _generate(
+        self, prompts: list[Tokens], n: int, options: Options, on_result: OnResult[Generation] | None, continues: bool
+    ) -> list[Generation]:
         sampling = resolve(options, self._defaults, len(prompts))
-        with self._workspace.turn():
-            requests = self._requests(prompts, integer("n", n, 1), sampling, continues=continues, streaming=False)
-            total = sum(request.max_length - request.length for request in requests)
-            with self._workspace.scheduled(requests) as scheduler, self._progress_bar("Generating", total) as bar:
-                loop = GenerationLoop(self._workspace.runner, scheduler, sampling)
+        check_count(len(prompts) * integer("n", n, 1))
+
+        def work() -> list[Generation]:
+            requests = self._requests(prompts, n, sampling, continues=continues, streaming=False)
+            results = Collector(requests, lambda request: self._result(request, continues), on_result)
+            loop = GenerationLoop(self._workspace.runner, self._workspace.start(requests), sampling)
+            with self._progress_bar("Generating", sum(each.max_length - each.length for each in requests)) as bar:
                 while advanced := loop.advance():
-                    spared = sum(request.max_length - len(request.tokens) for request in advanced if request.stopped)
-                    bar.update(len(advanced) + spared)
-        return [self._result(request, continues) for request in requests]
+                    finished = [request for request in advanced if request.stopped]
+                    for request in finished:
+                        results.add(request)
+                    bar.update(len(advanced) + sum(each.max_length - len(each.tokens) for each in finished))
+            return results.in_order()
+
+        return self._workspace.in_turn(work)
 
     def _stream(self, request: GenerationRequest, sampling: Sampling) -> Iterator[TextChunk]:
-        with contextlib.ExitStack() as stack:
-            with self._workspace.turn():
-                scheduler = stack.enter_context(self._workspace.scheduled([request]))
-            loop = GenerationLoop(self._workspace.runner, scheduler, sampling)
-            while request.finish_reason is None:
-                with self._workspace.turn(resumes=scheduler):
-                    if not loop.advance():
-                        return
+        workspace = self._workspace
+        scheduler = workspace.in_turn(lambda: workspace.start([request], is_stream=True))
+        try:
+            loop = GenerationLoop(workspace.runner, scheduler, sampling)
+            while request.finish_reason is None and workspace.in_turn(loop.advance, resumes=True):
                 text = "" if request.text is None else request.text.release(finished=request.stopped)
                 yield TextChunk.of(text, [request.tokens[-1]], request.logprobs[-1:], request.finish_reason)
+        finally:
+            workspace.end(scheduler)
 
     def _requests(
         self, prompts: list[Tokens], n: int, sampling: Sampling, *, continues: bool, streaming: bool
@@ -216,13 +255,12 @@ class Engine:
         capacity = self._workspace.fit(min(context, max(map(sum, requests), default=0)))
         for index, (length, new_tokens) in enumerate(requests):
             needed = length + (new_tokens > 0)
-            problem = f"Prompt {index} has {length} tokens{' and needs room for one more' if new_tokens else ''}, but"
+            problem = f"has {length} tokens{' and needs room for one more' if new_tokens else ''}, but"
             if needed > context:
-                raise ValueError(f"{problem} the model's context length is {context}.")
+                raise PromptError("Prompt", index, f"{problem} the model's context length is {context}.")
             if needed > capacity:
-                raise ValueError(
-                    f"{problem} the cache holds {capacity} at most. Raise kv_cache_tokens or memory_share."
-                )
+                advice = "Raise kv_cache_tokens or memory_share."
+                raise PromptError("Prompt", index, f"{problem} the cache holds {capacity} at most. {advice}")
         return [min(length + new_tokens, capacity) for length, new_tokens in requests]
 
     def _result(self, request: GenerationRequest, continues: bool) -> Generation:

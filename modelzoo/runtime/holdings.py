@@ -74,9 +74,6 @@ class Holdings:
                 needed = min(needed, within + pool.blocks_for(max_batch_tokens) + len(wave))
             pool.make_free(group, needed)
 
-    def held(self, request: Request, group: BlockGroup) -> Sequence[int]:
-        return request.blocks[group.index][request.passed[group.index] :]
-
     def start(self, request: Request) -> None:
         """Give a request that holds nothing the longest prefix that the cache has for it."""
         names = self._names(request, request.skippable // self._block_size)
@@ -129,7 +126,8 @@ class Holdings:
         if self._reuse.keeps or request.needs_steps:
             self.offer(request)
         for group in self._pool.groups:
-            group.give_back(self.held(request, group)[::-1])  # The end of a prefix is the least likely to be shared.
+            held = request.blocks[group.index][request.passed[group.index] :]
+            group.give_back(held[::-1])  # The end of a prefix is the least likely to be shared.
         request.blocks, request.computed = [], 0
 
     def _slide(self, request: Request, group: BlockGroup) -> int:

@@ -104,9 +104,11 @@ def report_unapplied(defaults: Mapping[str, Any]) -> None:
         logger.warning("generation_config.json sets %s, which the engine does not apply.", ", ".join(names))
 
 
-def integer(name: str, value: Any, minimum: int) -> int:
+def integer(name: str, value: Any, minimum: int, maximum: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise ValueError(f"{name} must be an integer of at least {minimum}, not {value!r}.")
+    if int(value) > maximum:
+        raise ValueError(f"{name} is {value:,}, and the limit is {maximum:,}.")
     return int(value)
 
 

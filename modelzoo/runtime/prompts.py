@@ -1,33 +1,55 @@
 """Turning what users pass as prompts, conversations and continuations into checked token ids."""
 
+import re
+import reprlib
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
 from numbers import Integral
 from typing import Any, TypeAlias
 
 import numpy as np
 from jinja2 import TemplateError
 
+from modelzoo.runtime.protocol import MAX_TOKENS
+
 Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
 #: Checked ids. Unlike a list, an array is copied into a step without a look at each item.
 Tokens: TypeAlias = "array[int]"
 
+MAX_REQUESTS = 10_000_000
+#: A text with more characters than this for each token of the context is probably too long.
+_USUAL_CHARACTERS = 8
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class PromptError(ValueError, TypeError):
+    """One of a call's prompts, continuations or conversations cannot be run. `index` says which."""
+
+    def __init__(self, subject: str, index: int, problem: str) -> None:
+        super().__init__(subject, index, problem)
+        self.subject, self.index, self.problem = subject, index, problem
+
+    def __str__(self) -> str:
+        return f"{self.subject} {self.index} {self.problem}"
+
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Any, vocab_size: int) -> None:
+    def __init__(self, tokenizer: Any, vocab_size: int, context_length: int) -> None:
         self.tokenizer = tokenizer
         self.vocab_size = vocab_size
+        self._context_length = context_length
 
     def prompts(self, prompts: Prompt | Iterable[Prompt]) -> list[Tokens]:
         """One prompt or many. Text gets the tokenizer's special tokens."""
-        listed = as_batch(prompts)
+        listed = self._screened(as_batch(prompts), "Prompt")
         texts = iter(self._tokenize([prompt for prompt in listed if isinstance(prompt, str) and prompt], special=True))
         encoded = []
         for index, prompt in enumerate(listed):
-            ids = self._checked(next(texts) if isinstance(prompt, str) and prompt else prompt, f"Prompt {index}")
+            ids = self._checked(next(texts) if isinstance(prompt, str) and prompt else prompt, "Prompt", index)
             if not ids:
-                raise ValueError(f"Prompt {index} is empty.")
+                raise PromptError("Prompt", index, "is empty.")
             encoded.append(ids)
         return encoded
 
@@ -37,24 +59,24 @@ class PromptEncoder:
         """One conversation or many, each ready for the assistant's turn."""
         if not getattr(self.tokenizer, "chat_template", None):
             raise ValueError("Chat needs a tokenizer with a chat template. For a base model, use generate.")
-        conversations: Sequence[Any] = [messages] if is_conversation(messages) or not messages else messages
+        conversations = [messages] if is_conversation(messages) or not messages else as_batch(messages)
         arguments = {"add_generation_prompt": True, **(template_arguments or {})}
         texts = []
         for index, conversation in enumerate(conversations):
             if not is_conversation(conversation) or not all(map(_is_message, conversation)):
-                raise ValueError(f"Conversation {index} must be a non-empty list of {{'role': ..., 'content': ...}}.")
+                raise PromptError("Conversation", index, "must be a non-empty list of {'role': ..., 'content': ...}.")
             try:
                 texts.append(self.tokenizer.apply_chat_template(list(conversation), tokenize=False, **arguments))
-            except TemplateError as error:
-                raise ValueError(f"The chat template refused conversation {index}: {error}") from error
+            except (TemplateError, TypeError) as error:
+                raise PromptError("Conversation", index, f"was refused by the chat template: {error}") from error
         # The template has already written BOS and its kind.
-        return self.prompts(self._tokenize(texts, special=False))
+        return self.prompts(self._tokenize(self._screened(texts, "Conversation"), special=False))
 
     def pairs(
         self, prompts: Prompt | Iterable[Prompt], continuations: Prompt | Iterable[Prompt]
     ) -> list[tuple[Tokens, Tokens]]:
         """The ids of each prompt and of its continuation. A single prompt serves every continuation."""
-        listed, endings = as_batch(prompts), as_batch(continuations)
+        listed, endings = as_batch(prompts), self._screened(as_batch(continuations), "Continuation")
         encoded = self.prompts(listed)
         if len(listed) == 1:
             listed, encoded = listed * len(endings), encoded * len(endings)
@@ -64,8 +86,8 @@ class PromptEncoder:
         for index, (prompt, ids, ending) in enumerate(zip(listed, encoded, endings, strict=True)):
             if isinstance(ending, str) and ending:
                 context, ending = self._split_text(prompt, ids.tolist(), ending)
-                ids = self._checked(context, f"Prompt {index}")
-            pairs.append((ids, self._checked(ending, f"Continuation {index}")))
+                ids = self._checked(context, "Prompt", index)
+            pairs.append((ids, self._checked(ending, "Continuation", index)))
         return pairs
 
     def _split_text(self, prompt: Prompt, ids: list[int], ending: str) -> tuple[list[int], list[int]]:
@@ -80,29 +102,43 @@ class PromptEncoder:
         line, on_new_line, alone = self._tokenize(["\n", "\n" + ending, ending], special=False)
         return ids, on_new_line[len(line) :] if on_new_line[: len(line)] == line else alone
 
+    def _screened(self, prompts: list[Any], subject: str) -> list[Any]:
+        """Refuse text that the tokenizer would misreport, or spend minutes on only for it to be too long."""
+        for index, text in enumerate(prompts):
+            if not isinstance(text, str):
+                continue
+            if not text.isascii() and (surrogate := _SURROGATE.search(text)):
+                raise PromptError(subject, index, f"has the lone surrogate {surrogate[0]!r}, which is no character.")
+            size = _USUAL_CHARACTERS * max(self._context_length, 1024)
+            while size < len(text):
+                if (count := len(self._tokenize([text[:size]], special=False)[0])) > self._context_length + 1024:
+                    problem = f"has {count} tokens or more, but the model's context length is {self._context_length}."
+                    raise PromptError(subject, index, problem)
+                size *= 2
+        return prompts
+
     def _tokenize(self, texts: list[str], *, special: bool) -> list[list[int]]:
         if not texts:
             return []
         if self.tokenizer is None:
             raise ValueError("Text needs a tokenizer. Pass tokenizer= to the Engine, or give token ids.")
-        for text in texts:
-            text.encode()  # Names a lone surrogate, which the tokenizer would report as a wrong type.
         return self.tokenizer(texts, add_special_tokens=special, verbose=False)["input_ids"]
 
-    def _checked(self, tokens: Any, label: str) -> Tokens:
+    def _checked(self, tokens: Any, subject: str, index: int) -> Tokens:
         try:
             if isinstance(tokens, bytes | Mapping):
                 raise TypeError
-            listed = list(tokens.tolist() if hasattr(tokens, "tolist") else tokens)
+            listed = list(islice(tokens.tolist() if hasattr(tokens, "tolist") else tokens, MAX_TOKENS + 1))
             ids = array("I", listed)
             if np.asarray(ids).max(initial=0) < self.vocab_size:
                 return ids
         except OverflowError:
             pass
         except TypeError:
-            raise TypeError(f"{label} must be a string or a list of integer token ids, not {tokens!r:.60}.") from None
+            problem = f"must be a string or a list of integer token ids, not {reprlib.repr(tokens)}."
+            raise PromptError(subject, index, problem) from None
         outside = next(token for token in listed if not 0 <= token < self.vocab_size)
-        raise ValueError(f"{label} has the token id {outside}, outside the vocabulary of {self.vocab_size}.")
+        raise PromptError(subject, index, f"has the token id {outside}, outside the vocabulary of {self.vocab_size}.")
 
 
 def as_batch(prompts: Any) -> list[Any]:
@@ -111,8 +147,16 @@ def as_batch(prompts: Any) -> list[Any]:
         prompts = prompts.tolist()
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         return [prompts]
-    listed = list(prompts)
-    return [listed] if listed and isinstance(listed[0], Integral) else listed
+    listed = list(islice(prompts, max(MAX_REQUESTS, MAX_TOKENS) + 1))  # It may be endless.
+    if listed and isinstance(listed[0], Integral):
+        return [listed]
+    check_count(len(listed))
+    return listed
+
+
+def check_count(requests: int) -> None:
+    if requests > MAX_REQUESTS:
+        raise ValueError(f"A call takes {MAX_REQUESTS:,} requests at most, counting each of n samples. Split it up.")
 
 
 def is_conversation(value: Any) -> bool:

@@ -1,12 +1,14 @@
 """What the engine needs of a model, which may be a `CausalLM`, a wrapper around one, or a user's own module."""
 
-import sys
 from typing import Any
 
 from torch import Tensor, nn
 
 from modelzoo.layers import Attention, RaggedBatch
 from modelzoo.layers.logits import Logprobs, TokenLogprobs
+
+#: The longest sequence, whatever the model.
+MAX_TOKENS = 1 << 24
 
 
 def check_runnable(model: Any) -> None:
@@ -30,7 +32,7 @@ def vocab_size_of(model: nn.Module) -> int:
 
 
 def context_length_of(model: nn.Module) -> int:
-    return _setting(model, "context_length") or sys.maxsize
+    return min(_setting(model, "context_length") or MAX_TOKENS, MAX_TOKENS)
 
 
 def next_token_logits(output: Any, batch: RaggedBatch) -> Tensor:

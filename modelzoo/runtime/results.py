@@ -1,11 +1,19 @@
 """What the engine returns."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Generic, Literal, Self, TypeAlias, TypeVar
+
+from modelzoo.runtime.holdings import Request
 
 #: "stop": a stop token or string. "length": `max_new_tokens`, the context length or the cache's size.
 FinishReason = Literal["stop", "length"]
+
+R = TypeVar("R", bound=Request)
+T = TypeVar("T")
+#: Takes a result's index, and the result.
+OnResult: TypeAlias = Callable[[int, T], object]
 
 
 @dataclass(frozen=True)
@@ -54,3 +62,26 @@ class Score:
     def normalized(self) -> float:
         """The mean per token; 0 if nothing was scored."""
         return self.total / max(len(self.logprobs), 1)
+
+
+class Collector(Generic[R, T]):
+    """Turns each of a call's requests into its result as it finishes."""
+
+    def __init__(self, requests: Sequence[R], result_of: Callable[[R], T], on_result: OnResult[T] | None) -> None:
+        self._unfinished = {request: index for index, request in enumerate(requests)}
+        self._results: dict[int, T] = {}
+        self._result_of, self._on_result = result_of, on_result
+        if on_result is not None and not callable(on_result):
+            raise TypeError(f"on_result must be a function of an index and a result, not {on_result!r}.")
+        for request in requests:
+            if not request.needs_steps:
+                self.add(request)
+
+    def add(self, request: R) -> None:
+        index = self._unfinished.pop(request)
+        self._results[index] = self._result_of(request)
+        if self._on_result is not None:
+            self._on_result(index, self._results[index])
+
+    def in_order(self) -> list[T]:
+        return [self._results[index] for index in range(len(self._results))]

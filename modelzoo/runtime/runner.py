@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from modelzoo.layers import Attention, PagedKVCache, RaggedBatch
-from modelzoo.layers.logits import TokenLogprobs
 from modelzoo.platforms import platform_for
 from modelzoo.runtime import protocol
 from modelzoo.runtime.advance import Advance, read_report, report_of
@@ -38,6 +37,20 @@ def empty_cache_for(model: nn.Module, block_size: int, num_blocks: int = 0) -> P
     return PagedKVCache(layers, num_blocks, block_size, device=weight.device, dtype=weight.dtype)
 
 
+class Download:
+    """Copies a step's results to the host, without holding up the steps that are queued after it."""
+
+    def __init__(self, tensors: Sequence[Tensor], peers: Peers) -> None:
+        platform = platform_for(device := tensors[0].device)
+        self._tensors = [tensor.to("cpu", non_blocking=platform.asynchronous) for tensor in tensors]
+        self._copied, self._peers = platform.record_event(device), peers
+
+    def wait(self) -> list[Tensor]:
+        if self._copied is not None:
+            self._peers.wait_for(self._copied)
+        return self._tensors
+
+
 class _Padding(NamedTuple):
     """A graphed step's rows, the fewest that would have done, and for how many steps that number has held."""
 
@@ -53,8 +66,7 @@ class Step:
     requests: list[Any]
     #: On the device, and only until the next step.
     report: Tensor
-    host_report: Tensor
-    copied: torch.Event | None
+    download: Download
     #: Whether it leaves the batch on the device set for each of its rows' next token.
     advances: bool
     padding: _Padding | None
@@ -95,9 +107,7 @@ class Runner:
 
     def results(self, step: Step) -> Iterator[tuple[Any, int, float]]:
         """Wait for the step, and give each request with its token and that token's log-probability."""
-        if step.copied is not None:
-            self._peers.wait_for(step.copied)
-        return zip(step.requests, *read_report(step.host_report), strict=False)
+        return zip(step.requests, *read_report(*step.download.wait()), strict=False)
 
     def upload(self, values: Sequence[int], dtype: torch.dtype = torch.int64) -> Tensor:
         device = self.pool.cache.device
@@ -114,15 +124,14 @@ class Runner:
         else:
             self._feed(chunks, None, last)
             report, advances = report_of(*self._choose(len(requests), rules)), False
-        platform = platform_for(report.device)
-        host_report = report if report.is_cpu else report.to("cpu", non_blocking=platform.asynchronous)
-        self._last_step = Step(requests, report, host_report, platform.record_event(report.device), advances, padding)
+        self._last_step = Step(requests, report, Download([report], self._peers), advances, padding)
         return self._last_step
 
-    def token_logprobs(self, chunks: Sequence[Chunk], rows: Sequence[int], targets: Sequence[int]) -> TokenLogprobs:
-        """What these rows of the step give to `targets`."""
+    def token_logprobs(self, chunks: Sequence[Chunk], rows: Sequence[int], targets: Sequence[int]) -> Download:
+        """Queue a step, for the log-probabilities that these rows give to `targets`, and whether those are greedy."""
         self._fill(chunks, None, all_logits=True)
-        return protocol.token_logprobs(self._forward(), self.batch, self.upload(rows), self.upload(targets))
+        scored = protocol.token_logprobs(self._forward(), self.batch, self.upload(rows), self.upload(targets))
+        return Download(scored, self._peers)
 
     def _padding(self, chunks: Sequence[Chunk], last: Step | None) -> _Padding | None:
         """None for a step that is no graph. It depends on this call alone, as sizes decide how results are rounded."""

@@ -1,10 +1,9 @@
 """Continuous batching: which tokens of which requests run in the next step."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Generic, NamedTuple, TypeVar
 
-from modelzoo.runtime.block_pool import BlockGroup
 from modelzoo.runtime.holdings import Holdings, Request
 
 #: A step with a prompt in it is no graph, so newcomers wait until one seat in so many is free and then join together.
@@ -32,18 +31,14 @@ class Scheduler(Generic[R]):
     def __init__(
         self, requests: Iterable[R], holdings: Holdings, max_batch_tokens: int, max_batch_sequences: int
     ) -> None:
-        waiting = [request for request in requests if request.needs_steps]
-        holdings.prepare(waiting, max_batch_tokens, max_batch_sequences)
-        self._waiting = deque(waiting)
+        self._requests = [request for request in requests if request.needs_steps]
+        holdings.prepare(self._requests, max_batch_tokens, max_batch_sequences)
+        self._waiting = deque(self._requests)
         self._running: list[R] = []
         self.holdings = holdings
         self._max_tokens = max_batch_tokens
         self._max_sequences = max_batch_sequences
         self.preemptions = 0
-
-    def blocks(self, group: BlockGroup) -> Iterator[int]:
-        """Each block that its requests hold, once per holder."""
-        return (block for request in self._running for block in self.holdings.held(request, group))
 
     def schedule(self) -> list[Chunk[R]]:
         """The next step, or an empty list when all is done. Only its final chunk can be short of `is_last`."""
@@ -77,6 +72,10 @@ class Scheduler(Generic[R]):
         """Give back every block. Unfinished requests are computed again if `schedule` is called later."""
         while self._running:
             self._preempt_youngest()
+
+    def restart(self) -> None:
+        """As `evict`, for a cache that is being thrown away. It trusts nothing that a step may have left half done."""
+        self._waiting, self._running = deque(request for request in self._requests if request.needs_steps), []
 
     def _add(self, chunks: list[Chunk[R]], request: R, stop: int, budget: int) -> int:
         """Returns what is left of the step's budget."""

@@ -1,18 +1,16 @@
 """The scoring loop: prefill only, with the log-probability of each given token."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import NamedTuple
 
-import torch
-
-from modelzoo.layers.logits import TokenLogprobs
 from modelzoo.runtime.holdings import Request
 from modelzoo.runtime.prompts import Tokens
 from modelzoo.runtime.results import Score
-from modelzoo.runtime.runner import NOT_FINITE, Runner
-from modelzoo.runtime.scheduler import Scheduler
+from modelzoo.runtime.runner import NOT_FINITE, Download, Runner
+from modelzoo.runtime.scheduler import Chunk, Scheduler
 
 
 @dataclass(eq=False, kw_only=True)
@@ -21,50 +19,82 @@ class ScoringRequest(Request):
     first_scored: int
     logprobs: list[float] = field(default_factory=list)
     is_greedy: bool = True
+    #: Requests that score another single token after the same prompt. They read this one's rows.
+    twins: list["ScoringRequest"] = field(default_factory=list)
 
     @property
     def skippable(self) -> int:
         return self.first_scored - 1
 
     @classmethod
-    def of(cls, tokens: Tokens, first_scored: int, *, as_generated: bool = False) -> "ScoringRequest":
-        """With `as_generated`, a RoPE that depends on length treats the scored tokens as it does generated ones."""
-        total = len(tokens)
-        prompt_length = first_scored if as_generated else total
+    def of(cls, tokens: Tokens, first_scored: int, rope_length: int) -> "ScoringRequest":
+        """A RoPE that depends on length treats `rope_length` tokens as the prompt, and the rest as generated."""
         # The last token is only predicted, never run.
-        length = total - 1 if first_scored < total else total
+        length = len(tokens) - (first_scored < len(tokens))
         return cls(
-            tokens=tokens, length=length, max_length=total, prompt_length=prompt_length, first_scored=first_scored
+            tokens=tokens, length=length, max_length=len(tokens), prompt_length=rope_length, first_scored=first_scored
         )
+
+    def result(self) -> Score:
+        return Score(self.tokens[self.first_scored :].tolist(), self.logprobs, self.is_greedy)
+
+
+class _Share(NamedTuple):
+    """So many of a step's scores are this request's, from its token `start` on."""
+
+    request: ScoringRequest
+    start: int
+    size: int
+
+
+def with_twins_joined(requests: Sequence[ScoringRequest]) -> list[ScoringRequest]:
+    """The requests that have to run. The one-token answers to a question need only one between them."""
+    running: dict[object, ScoringRequest] = {}
+    for request in requests:
+        key = request.tokens[:-1].tobytes() if len(request.tokens) == request.first_scored + 1 else request
+        if (first := running.setdefault(key, request)) is not request:
+            first.twins.append(request)
+    return list(running.values())
 
 
 def run_scoring(
     runner: Runner,
     scheduler: Scheduler[ScoringRequest],
-    requests: list[ScoringRequest],
+    finish: Callable[[ScoringRequest], None],
     report: Callable[[int], object],
-) -> list[Score]:
-    # Results stay on the device until the end, so that the host prepares each step while the last one runs.
-    results: list[TokenLogprobs] = []
-    owners: list[tuple[ScoringRequest, int]] = []
+) -> None:
+    """Each step is queued before the one before it is read, so the device never idles."""
+    in_flight = None
     while chunks := scheduler.schedule():
-        rows: list[int] = []
-        targets: list[int] = []
-        offset = 0
-        for request, start, stop, _ in chunks:
-            first = min(max(start, request.first_scored - 1), stop)
-            rows += range(offset + first - start, offset + stop - start)
-            targets += request.tokens[first + 1 : stop + 1]
-            owners.append((request, stop - first))
-            offset += stop - start
-        results.append(runner.token_logprobs(chunks, rows, targets))
-        report(offset)
+        ready, in_flight = in_flight, _launch(runner, chunks)
+        if ready is not None:
+            _collect(*ready, finish)
+        report(sum(chunk.stop - chunk.start for chunk in chunks))
+    if in_flight is not None:
+        _collect(*in_flight, finish)
 
-    if results:
-        logprobs, greedy = (iter(torch.cat(parts).tolist()) for parts in zip(*results, strict=True))
-        for request, count in owners:
-            request.logprobs += islice(logprobs, count)
-            request.is_greedy &= sum(islice(greedy, count)) == count
-    if any(math.isnan(logprob) for request in requests for logprob in request.logprobs):
+
+def _launch(runner: Runner, chunks: Sequence[Chunk[ScoringRequest]]) -> tuple[list[_Share], Download]:
+    rows: list[int] = []
+    targets: list[int] = []
+    shares, offset = [], 0
+    for request, start, stop, _ in chunks:
+        if (first := max(start, request.first_scored - 1)) < stop:
+            for reader in (request, *request.twins):
+                rows += range(offset + first - start, offset + stop - start)
+                targets += reader.tokens[first + 1 : stop + 1]
+                shares.append(_Share(reader, first + 1, stop - first))
+        offset += stop - start
+    return shares, runner.token_logprobs(chunks, rows, targets)
+
+
+def _collect(shares: list[_Share], download: Download, finish: Callable[[ScoringRequest], None]) -> None:
+    values, flags = (tensor.tolist() for tensor in download.wait())
+    if any(map(math.isnan, values)):
         raise FloatingPointError(NOT_FINITE)
-    return [Score(each.tokens[each.first_scored :].tolist(), each.logprobs, each.is_greedy) for each in requests]
+    logprobs, greedy = iter(values), iter(flags)
+    for request, start, size in shares:
+        request.logprobs[start - request.first_scored :] = islice(logprobs, size)  # After a preemption, again.
+        request.is_greedy &= sum(islice(greedy, size)) == size
+        if start + size == len(request.tokens):
+            finish(request)

@@ -3,8 +3,9 @@
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -18,6 +19,8 @@ from modelzoo.runtime.runner import Runner, empty_cache_for
 from modelzoo.runtime.scheduler import R, Scheduler
 from modelzoo.runtime.survey import Survey, evaluating
 
+T = TypeVar("T")
+
 
 class Workspace:
     """One call runs at a time. A stream gives up its turn between tokens, and its blocks if another call needs them."""
@@ -29,18 +32,22 @@ class Workspace:
         self._policy = ReusePolicy(keeps_prefixes)
         self._lock = threading.Lock()
         self._running_thread: int | None = None
-        #: Those of the calls that hold blocks, and which of these calls have ended.
+        #: Those of the calls that may hold blocks, and which of these calls have ended.
         self._schedulers: list[Scheduler] = []
         self._ended: deque[Scheduler] = deque()
+        #: Set while blocks or graphs are being changed. An error or Ctrl-C may then have stopped that anywhere.
+        self._is_midway = False
         with torch.inference_mode(False), evaluating(model.modules()):
             self._survey = Survey(model)
             self.peers = Peers(self._survey.group)
             self.pool = BlockPool(empty_cache_for(model, limits.block_size), limits, self.peers)
             self.runner = Runner(model, self.pool, limits, self.peers)
 
-    @contextmanager
-    def turn(self, *, resumes: Scheduler | None = None) -> Iterator[None]:
-        """Sole use of the model, in eval mode. Unless it `resumes` a stream, first follow any change to the model."""
+    def in_turn(self, work: Callable[[], T], *, resumes: bool = False) -> T:
+        """Give `work` sole use of the model, in eval mode. Unless it `resumes` a stream, first follow any change.
+
+        This is no context manager, since Ctrl-C at the edge of one would leave the lock taken.
+        """
         if self._running_thread == threading.get_ident():
             raise RuntimeError("The engine was called from inside its own step. Use a second Engine for that.")
         # Not inference mode, even if the caller's: buffers outlive the call, and hooks may keep what they see.
@@ -49,7 +56,7 @@ class Workspace:
                 self._running_thread = threading.get_ident()
                 modes.enter_context(evaluating(self._survey.modules))
                 self._reclaim_blocks()
-                if resumes is None and not self._survey.is_current():
+                if not resumes and not self._survey.is_current():
                     modes.enter_context(evaluating(self._model.modules()))
                     survey = Survey(self._model)
                     if survey.cache_layout != self._survey.cache_layout:
@@ -57,10 +64,16 @@ class Workspace:
                     self._survey = survey
                 if self._is_invariant:
                     modes.enter_context(batch_invariant())
-                yield
+                self._is_midway = resumes
+                result = work()
+                self._is_midway = False
+                self._reclaim_blocks()
+                return result
             except BaseException:
-                if resumes is not None:  # Now, before another thread's call can see the stream's blocks.
-                    self._abandon(resumes)
+                if self._is_midway:  # At once, since it may be memory that ran out.
+                    with suppress(Exception):
+                        self.clear()
+                        self._is_midway = False
                 raise
             finally:
                 self._running_thread = None
@@ -73,13 +86,17 @@ class Workspace:
             code = survey.why_python_must_run() is None, len(survey.user_modules), survey.switches()[1:]
             self.peers.agree("the engine's settings, or the model's hooks or code", (limits, code))
 
+    @property
+    def shares_prefixes(self) -> bool:
+        return self._policy.allows_reuse(self._survey)
+
     def fit(self, tokens: int) -> int:
         """The smaller of `tokens` and the longest sequence that a call starting now could serve."""
-        return self.pool.fit(tokens, slides=self._policy.allows_reuse(self._survey))
+        return self.pool.fit(tokens, slides=self.shares_prefixes)
 
-    @contextmanager
-    def scheduled(self, requests: list[R]) -> Iterator[Scheduler[R]]:
-        """Start a call. Enter during a turn; leaving needs none, since a stream may be closed at any moment."""
+    def start(self, requests: list[R], *, is_stream: bool = False) -> Scheduler[R]:
+        """Start a call, during a turn. It ends with that turn, unless it is a stream."""
+        self._is_midway = True
         longest = max((request.max_length for request in requests), default=1)
         self.runner.start_call(self._survey, longest)
         reuse, is_new = self._policy.for_call(self._survey)
@@ -94,20 +111,20 @@ class Workspace:
         workspace = weakref.proxy(self)  # With a cycle, deleting the engine would not free the cache at once.
         holdings = Holdings(self.pool, reuse, lambda asking: workspace._evict_others(asking))
         scheduler = Scheduler(requests, holdings, self.runner.batch.max_tokens, self.runner.batch.max_sequences)
+        if not is_stream:
+            self.end(scheduler)
         self._schedulers.append(scheduler)
-        try:
-            yield scheduler
-        except BaseException as error:
-            if self._running_thread == threading.get_ident() and not isinstance(error, GeneratorExit):
-                self._abandon(scheduler)
-            raise
-        finally:
-            self._ended.append(scheduler)
+        return scheduler
+
+    def end(self, scheduler: Scheduler) -> None:
+        """This needs no turn, since a stream may be closed at any moment. The next one takes its blocks back."""
+        self._ended.append(scheduler)
 
     def clear(self) -> None:
-        """Free the cache and the graphs."""
+        """Free the cache and the graphs, whatever state they are in. Open streams compute their tokens again."""
+        self._is_midway = True
         for scheduler in self._schedulers:
-            scheduler.evict()
+            scheduler.restart()
         device = self.pool.cache.device
         self.pool.replace(empty_cache_for(self._model, self._limits.block_size))
         self._policy.forget()
@@ -115,17 +132,16 @@ class Workspace:
         platform_for(device).release_memory()
 
     def _reclaim_blocks(self) -> None:
+        if self._is_midway:
+            self.clear()
         while self._ended:
+            self._is_midway = True
             self.pool.forget_free_memory()
-            if (scheduler := self._ended.popleft()) in self._schedulers:
-                self._schedulers.remove(scheduler)
-                scheduler.evict()
-
-    def _abandon(self, failed: Scheduler) -> None:
-        """Its step may have stopped anywhere, with blocks named and never written. Other calls' blocks are right."""
-        self._schedulers = [scheduler for scheduler in self._schedulers if scheduler is not failed]
-        for group in self.pool.groups:
-            group.reset(block for scheduler in self._schedulers for block in scheduler.blocks(group))
+            if self._ended[0] in self._schedulers:
+                self._ended[0].evict()
+                self._schedulers.remove(self._ended[0])
+            self._ended.popleft()
+        self._is_midway = False
 
     def _evict_others(self, asking: Holdings) -> None:
         for scheduler in self._schedulers:

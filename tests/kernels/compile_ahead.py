@@ -94,7 +94,8 @@ def run_what_no_published_shape_does():
             call.layer.to(META)(*(arg.to(META) if isinstance(arg, torch.Tensor) else arg for arg in call.args))
     with batch_invariant():
         for dtype, rows, outputs in product((torch.bfloat16, torch.float32), (1, 256, 4096), (60, 2048, 16384)):
-            layers.Linear(1024, outputs, bias=False).to(META, dtype)(torch.zeros(rows, 1024, device=META, dtype=dtype))
+            x, weight = (torch.zeros(count, 1024, device=META, dtype=dtype) for count in (rows, outputs))
+            current_platform().fused_kernels().product(x, weight)
     layers.LayerNorm(20000).to(META)(torch.zeros(2, 20000, device=META))
     layer, inputs = layers.Attention(2, 2, 256), Inputs(META, torch.float32)
     batch = layers.RaggedBatch(layers.PagedKVCache([layer], 1, device=META), 3, 2, 16)

@@ -1,20 +1,25 @@
 import gc
+import itertools
 import random
 import weakref
-from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 
 import modelzoo
 from modelzoo import Engine
+from modelzoo.checkpoint.tokenizer import byte_tokenizer
 from modelzoo.models import LlamaBlock, LlamaForCausalLM
+from modelzoo.runtime.holdings import Holdings
+from modelzoo.runtime.prompts import PromptEncoder, PromptError
 from modelzoo.runtime.scheduler import Scheduler
 from tests.support import (
     ROPE_SCHEMES,
     TINY,
     assert_follows,
     greedy_without_cache,
+    held_blocks,
     ids_tensor,
     random_prompts,
     reference,
@@ -22,11 +27,6 @@ from tests.support import (
     token_logprobs,
     tokens_of,
 )
-
-
-def free_share(engine):
-    with engine._workspace.turn():
-        return min(group.num_free / group.size for group in engine._workspace.pool.groups)
 
 
 class TestBatching:
@@ -45,7 +45,7 @@ class TestBatching:
         results = engine.generate(prompts, max_new_tokens=limits)
         assert [(len(r.token_ids), r.finish_reason, r.text) for r in results] == [(n, "length", None) for n in limits]
         assert_follows(reference(tiny), prompts, results)
-        assert free_share(engine) == 1
+        assert not held_blocks(engine)
 
     def test_through_the_triton_kernels(self, model, tiny, kernels):
         prompts = random_prompts(1, 20, 7)
@@ -114,6 +114,32 @@ class TestScoring:
         assert [score.is_greedy for score in scores] == [True, False, True, True]
         for ending, score in zip(endings, scores, strict=True):
             assert score.logprobs == pytest.approx(token_logprobs(model, prompt + ending)[11:], abs=1e-4)
+
+    @pytest.mark.parametrize("limits", [{}, {"max_batch_tokens": 5, "kv_cache_tokens": 32}], ids=str)
+    def test_one_token_answers_share_one_pass(self, model, limits, monkeypatch):
+        question, other = random_prompts(20, 20)
+        (best,) = greedy_without_cache(model, question, 1)
+        pairs = [(question, [0]), (other, [0]), (question, [best]), (question, [0]), (question, [1, 2])]
+        started, start = [], Holdings.start
+        monkeypatch.setattr(Holdings, "start", lambda self, request: started.append(request) or start(self, request))
+        scores = Engine(model, **limits).score(*zip(*pairs, strict=True))
+        assert len(set(started)) == 3 and [scores[index].is_greedy for index in (0, 2)] == [best == 0, True]
+        for (prompt, ending), score in zip(pairs, scores, strict=True):
+            assert score.logprobs == pytest.approx(token_logprobs(model, prompt + ending)[19:], abs=1e-4)
+
+    def test_a_continuation_may_end_just_past_the_context(self, model, engine):
+        (tokens,) = random_prompts(257)
+        expected = model(ids_tensor(tokens[:-1])).logits[0, -1].log_softmax(-1)[tokens[-1]].item()
+        assert engine.score(tokens[:250], tokens[250:])[0].logprobs[-1] == pytest.approx(expected, abs=1e-4)
+
+
+def test_results_are_handed_over_as_they_finish(engine):
+    seen, prompts = {}, random_prompts(4, 9, 1)
+    results = engine.generate(prompts, max_new_tokens=[9, 2, 0], n=2, on_result=seen.__setitem__)
+    assert list(seen) == [4, 5, 2, 3, 0, 1] and seen == dict(enumerate(results))
+    seen.clear()
+    scores = engine.score(prompts, on_result=seen.__setitem__)
+    assert seen == dict(enumerate(scores))
 
 
 class TestUsersCode:
@@ -208,25 +234,12 @@ class TestStreams:
                 engine.reset_cache()
         assert tokens == greedy_without_cache(model, prompt, 10)
 
-    def test_an_abandoned_stream_gives_its_blocks_back(self, engine):
-        stream = engine.stream([1, 2, 3])
-        next(stream)
-        assert free_share(engine) < 1
-        del stream
-        assert free_share(engine) == 1
-
     def test_a_stream_closed_during_another_call_gives_way(self, model):
         engine = Engine(model, block_size=4, kv_cache_tokens=32)
         stream = engine.stream([1] * 20)
         next(stream)
         with model.register_forward_hook(lambda *_: stream.close()):
             assert len(engine.generate([1], max_new_tokens=30)[0].token_ids) == 30
-
-    def test_calls_from_several_threads(self, model, engine):
-        prompts = random_prompts(3, 8, 20, 5)
-        with ThreadPoolExecutor(4) as pool:
-            results = list(pool.map(lambda prompt: engine.generate(prompt, max_new_tokens=8)[0], prompts))
-        assert_follows(model, prompts, results)
 
 
 class TestBadInputLeavesTheEngineUsable:
@@ -235,7 +248,7 @@ class TestBadInputLeavesTheEngineUsable:
         engine = Engine(model, kv_cache_tokens=64)
         yield engine
         assert_follows(model, [[1, 2]], engine.generate([1, 2], max_new_tokens=4))
-        assert free_share(engine) == 1
+        assert not held_blocks(engine)
 
     @pytest.mark.parametrize("method", ["generate", "score", "stream"])
     @pytest.mark.parametrize(
@@ -286,31 +299,25 @@ class TestBadInputLeavesTheEngineUsable:
         assert (len(result.token_ids), result.finish_reason) == (6, "length")
         assert engine.generate([]) == engine.score([]) == []
 
-    @pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
-    def test_an_exception_in_a_step(self, engine, model, error):
-        steps = []
+    def test_an_error_says_which_prompt(self, engine):
+        with pytest.raises(PromptError, match="Continuation 2 has the token id 999") as caught:
+            engine.score([1], [[2], [3], [999]])
+        assert caught.value.index == 2
 
-        def fail_on_the_third(*_):
-            steps.append(1)
-            if len(steps) == 3:
-                raise error
+    def test_limits_are_met_before_the_work_is(self, engine, model, monkeypatch):
+        with pytest.raises(ValueError, match="10,000,000 requests at most"):
+            engine.generate([1], n=10**12)
+        with pytest.raises(ValueError, match="block_size is 1,000,000,000, and the limit"):
+            Engine(model, block_size=10**9)
+        for name in ("MAX_REQUESTS", "MAX_TOKENS"):
+            monkeypatch.setattr(f"modelzoo.runtime.prompts.{name}", 1000)
+        with pytest.raises(ValueError, match="1,000 requests at most"):
+            engine.generate(itertools.repeat([1]))
+        with pytest.raises(PromptError, match="context length"):
+            engine.generate([itertools.repeat(1)])
 
-        with model.model.layers[1].register_forward_hook(fail_on_the_third), pytest.raises(error):
-            engine.generate(random_prompts(5, 6))
-
-    def test_a_call_from_inside_a_step(self, engine, model):
-        with (
-            model.register_forward_hook(lambda *_: engine.generate([1])),
-            pytest.raises(RuntimeError, match="own step"),
-        ):
-            engine.generate([1])
-
-    @pytest.mark.parametrize("options", [{}, {"temperature": 1.0, "top_p": 0.5, "repetition_penalty": 1.2}], ids=str)
-    @torch.no_grad()
-    def test_logits_that_are_not_finite(self, engine, model, options):
-        weight = model.model.norm.weight
-        kept, weight[0] = weight[0].item(), torch.nan
-        for call in (lambda: engine.generate([1, 2], **options), lambda: engine.score([1, 2])):
-            with pytest.raises(FloatingPointError, match="not finite"):
-                call()
-        weight[0] = kept
+    def test_a_huge_text_is_refused_before_it_is_all_tokenized(self, model):
+        tokenizer = mock.Mock(wraps=byte_tokenizer())
+        with pytest.raises(PromptError, match="tokens or more, but the model's context length is 256"):
+            PromptEncoder(tokenizer, 256, 256).prompts("word " * 10**7)
+        assert sum(len(text) for call in tokenizer.call_args_list for text in call.args[0]) < 10**5

@@ -12,7 +12,7 @@ from modelzoo.layers import Attention, RMSNorm
 from modelzoo.runtime.block_pool import BlockGroup
 from modelzoo.runtime.scheduler import Scheduler
 from tests.families import tiny_model
-from tests.support import ROPE_SCHEMES, assert_follows, ids_tensor, random_prompts, token_logprobs
+from tests.support import ROPE_SCHEMES, assert_follows, held_blocks, ids_tensor, random_prompts, token_logprobs
 
 SETTINGS = {"shift": 0.0}
 
@@ -36,13 +36,6 @@ def computed(steps):
     total = sum(map(sum, steps))
     steps.clear()
     return total
-
-
-def assert_no_leak(engine):
-    with engine._workspace.turn():
-        for group in engine._workspace.pool.groups:
-            assert sorted(group.take(group.num_free)) == list(range(group.size))
-            assert not group.named and not group._other_users
 
 
 class TestWithinACall:
@@ -179,7 +172,7 @@ class TestAcrossCalls:
             patch.setattr(engine._workspace.runner, "choose_tokens", lambda *_: 1 / 0)
             list(getattr(engine, method)(prompts[0]))
         assert_follows(model, prompts, engine.generate(prompts, max_new_tokens=3))
-        assert_no_leak(engine)
+        assert not held_blocks(engine)
 
 
 class TestWindows:
@@ -260,7 +253,7 @@ def test_random_traffic_gives_what_each_request_gets_alone(seed, monkeypatch):
                 tokens += chunk.token_ids
     for _, stream in streams:
         stream.close()
-    assert_no_leak(engine)
+    assert not held_blocks(engine)
 
 
 def test_a_cache_a_tenth_of_the_size_gives_the_same_results(model):
@@ -271,4 +264,4 @@ def test_a_cache_a_tenth_of_the_size_gives_the_same_results(model):
     results = engine.generate(prompts, max_new_tokens=30)
     assert all(len(result.token_ids) == 30 for result in results)
     assert_follows(model, prompts, results)
-    assert_no_leak(engine)
+    assert not held_blocks(engine)

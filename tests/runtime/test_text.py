@@ -101,7 +101,7 @@ def test_any_tokens_stream_to_their_one_shot_text(tokenizer, continues):
 
 
 def test_bos_appears_once(tokenizer):
-    encoder = PromptEncoder(tokenizer, VOCAB_SIZE)
+    encoder = PromptEncoder(tokenizer, VOCAB_SIZE, 256)
     for (ids,) in (encoder.prompts("hello"), encoder.conversations([{"role": "user", "content": "hello"}])):
         assert ids[0] == BOS and ids.count(BOS) == 1
 
@@ -110,7 +110,7 @@ def test_bos_appears_once(tokenizer):
     ("prompt", "ending"), [("a cat", " sat"), ("a cat ", "sat"), ("a ca", "t"), ("a cat\n", "sat")]
 )
 def test_a_continuation_adds_exactly_its_text(tokenizer, prompt, ending):
-    ((context, scored),) = PromptEncoder(tokenizer, VOCAB_SIZE).pairs(prompt, ending)
+    ((context, scored),) = PromptEncoder(tokenizer, VOCAB_SIZE, 256).pairs(prompt, ending)
     assert tokenizer.decode(context + scored, skip_special_tokens=True) == prompt + ending
     assert tokenizer.decode(scored).strip() == ending.strip()
 
