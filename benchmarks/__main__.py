@@ -5,20 +5,22 @@ import gc
 from collections import defaultdict
 from importlib.metadata import version
 from pathlib import Path
-from typing import get_args
 
 import torch
 
-from benchmarks import cpu_layers, kernels, llama_cpp_peer, tables, training
+from benchmarks import cpu_layers, kernels, llama_cpp_peer, training
 from benchmarks.contenders import COMPILED, IN_FP32, scoring_bytes
 from benchmarks.race import time_model
 from benchmarks.shapes import SHAPES
 from benchmarks.startup import command_lines, startups
-from benchmarks.timing import Ceilings, Timing
-from benchmarks.workloads import VARIANTS, Kind, Workload
+from benchmarks.variants import VARIANTS, Variant
+from modelzoo.benchmark import tables
+from modelzoo.benchmark.timing import Ceilings, Timing
+from modelzoo.benchmark.workloads import KINDS, USUAL_KINDS
 from modelzoo.platforms import platform_for, resolve_device
 
 SMALL_SHAPE = "Llama-3.2-1B"
+SMALL_CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def main() -> None:
@@ -26,12 +28,11 @@ def main() -> None:
     on_cpu = device.type == "cpu"
     arguments = _parse_arguments(device)
     ceilings = Ceilings.measure(device)
-    name = f"{torch.get_num_threads()} CPU threads" if on_cpu else torch.get_device_module(device).get_device_name()
-    print(f"{name}; torch {version('torch')}, transformers {version('transformers')}")
-    print(f"Reading: {ceilings.bytes_per_second / 1e9:,.0f} GB/s. Matrix product: {ceilings.flops / 1e12:.3g} TFLOP/s.")
+    tables.machine(device, ceilings)
+    print(f"Peer: transformers {version('transformers')}")
 
-    generating = [kind for kind in arguments.workloads if kind in (*get_args(Kind), *VARIANTS)]
-    if workloads := [workload for kind in generating for workload in Workload.named(kind, on_cpu)]:
+    generating = [kind for kind in arguments.workloads if kind in (*KINDS, *VARIANTS)]
+    if workloads := [workload for kind in generating for workload in Variant.named(kind, on_cpu)]:
         cpu_peers = [IN_FP32, *([llama_cpp_peer.NAME] if llama_cpp_peer.IS_INSTALLED else [])]
         second_peers = cpu_peers if on_cpu else [COMPILED] if arguments.with_compiled else []
         peers = ["transformers", *second_peers] if arguments.with_peers else []
@@ -48,25 +49,32 @@ def main() -> None:
         if arguments.chart:
             from benchmarks.chart import draw
 
-            draw(panels, name, arguments.chart)
+            draw(panels, platform_for(device).describe(device)["Device"], arguments.chart)
     if "scoring-memory" in arguments.workloads:
         tables.header("Scoring 32,768 tokens", "MiB beyond the weights and the cache")
         for shape in arguments.shapes:
             tables.row(shape, f"{scoring_bytes(shape, device) / 2**20:,.0f}")
     if "kernels" in arguments.workloads:
-        tables.kernel_table(kernels.timings(arguments.kernels, ceilings, arguments.with_peers))
+        kernels.print_table(kernels.timings(arguments.kernels, ceilings, arguments.with_peers))
     if "training" in arguments.workloads:
         tables.header(f"Training {SMALL_SHAPE}", "Step, ms", "Tokens/s", "Peak memory, GB")
         for label, seconds, peak in training.training_steps(SMALL_SHAPE, device, arguments.with_peers):
             rate = training.SEQUENCES * training.TOKENS / seconds
             tables.row(label, f"{1e3 * seconds:.0f}", f"{rate:,.0f}", f"{peak / 1e9:.1f}")
+    checkpoint = next((shape for shape in arguments.shapes if shape not in SHAPES), SMALL_CHECKPOINT)  # For text.
+    if "harness" in arguments.workloads:
+        from benchmarks.harness import contenders_on, time_tasks
+
+        tables.header(f"Evaluating {checkpoint}, s", *contenders_on(device))
+        for label, times in time_tasks(checkpoint, device):
+            tables.row(label, *(f"{time:.1f}" for time in times))
     if "startup" in arguments.workloads:
         tables.header(f"Starting {SMALL_SHAPE}, s", "Imports", "Model loaded", "First token", "Third token")
         for label, times in startups(SHAPES[SMALL_SHAPE], device):
             tables.row(f"{label} kernel cache", *(f"{time:.1f}" for time in times))
     if "command-line" in arguments.workloads:
         tables.header("First token printed, s", "modelzoo generate", "transformers")
-        for label, times in command_lines(arguments.shapes[0]):
+        for label, times in command_lines(checkpoint):
             tables.row(f"{label} kernel cache", *(f"{time:.1f}" for time in times))
     if "layers" in arguments.workloads:
         sizes = (f"{str(dtype)[6:]}, {rows:,}" for dtype in cpu_layers.DTYPES for rows in cpu_layers.ROWS)
@@ -77,13 +85,13 @@ def main() -> None:
 
 def _parse_arguments(device: torch.device) -> argparse.Namespace:
     by_platform = {"cuda": ["scoring-memory", "kernels", "training"], "cpu": ["layers", "command-line"]}
-    workloads = [*get_args(Kind), *VARIANTS, "startup", *by_platform.get(platform_for(device).name, [])]
+    workloads = [*KINDS, *VARIANTS, "startup", "harness", *by_platform.get(platform_for(device).name, [])]
     on_gpu = ["Llama-3.2-1B", "Llama-3.1-8B", "gemma-2-2b", "Qwen1.5-MoE-A2.7B"]
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     shapes_help = f"checkpoints' folders or Hub ids or, for random weights: {', '.join(SHAPES)}"
     add = parser.add_argument
     add("--shapes", nargs="+", default=["SmolLM2-135M"] if device.type == "cpu" else on_gpu, help=shapes_help)
-    add("--workloads", nargs="+", choices=workloads, default=get_args(Kind)[:3])
+    add("--workloads", nargs="+", choices=workloads, default=USUAL_KINDS)
     add("--kernels", nargs="+", choices=kernels.GROUPS, default=kernels.GROUPS, help="parts of the kernel table")
     add("--no-peers", dest="with_peers", action="store_false", help="time modelzoo alone")
     add("--no-compile", dest="with_compiled", action="store_false", help="leave out compiled transformers")

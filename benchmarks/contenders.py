@@ -14,11 +14,11 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.shapes import SHAPES
-from benchmarks.timing import seconds, synchronize
-from benchmarks.workloads import Workload
+from benchmarks.variants import Variant
 from modelzoo import Engine, from_config, from_pretrained
+from modelzoo.benchmark import engine_seconds
+from modelzoo.benchmark.timing import seconds, synchronize
 from modelzoo.models import CausalLM
-from modelzoo.runtime.options import Options
 
 COMPILED, IN_FP32 = "transformers, compiled", "transformers, fp32"
 #: Padded `generate` holds every prompt's activations at once, and 256 long ones do not fit beside a large model.
@@ -47,34 +47,16 @@ def our_model(shape: str, device: torch.device) -> CausalLM:
     return from_pretrained(shape, device=device, dtype=torch.bfloat16)
 
 
-def engine_seconds(model: CausalLM, workload: Workload) -> float:
-    with _native_norms(model) if workload.native_norms else nullcontext():
-        return _engine_seconds(model, workload)
-
-
-def _engine_seconds(model: CausalLM, workload: Workload) -> float:
-    prompts = workload.prompts(model.config.vocab_size)
+def our_seconds(model: CausalLM, workload: Variant) -> float:
     new_engine = partial(Engine, model, batch_invariant=workload.batch_invariant, progress=False)
-
-    def run(engine: Engine, new_tokens: int) -> None:
-        options: Options = {**workload.sampling, "max_new_tokens": new_tokens, "ignore_eos": True}
-        results = engine.generate(prompts, **options)
-        assert all(len(result.token_ids) == new_tokens for result in results)
-
-    if workload.kind == "offline":
-        # A new engine each time, so that taking the cache and recording graphs count. Kernels are compiled by then.
-        return seconds(lambda: run(new_engine(), workload.new_tokens), 1)
-    engine = new_engine()
-    if workload.kind == "scoring":
-        return seconds(lambda: engine.score(prompts), 3)
-    whole = seconds(lambda: run(engine, workload.new_tokens))
-    return whole - seconds(lambda: run(engine, 1)) if workload.kind == "decode" else whole
+    with _native_norms(model) if workload.native_norms else nullcontext():
+        return engine_seconds(new_engine, workload, model.config.vocab_size)
 
 
 def scoring_bytes(shape: str, device: torch.device) -> int:
     """The most device memory that the scoring workload takes for its activations and logits together."""
     engine = Engine(our_model(shape, device), progress=False)
-    prompts = Workload.named("scoring", on_cpu=False)[0].prompts(engine.model.config.vocab_size)
+    prompts = Variant.named("scoring", on_cpu=False)[0].prompts(engine.model.config.vocab_size)
     torch.cuda.reset_peak_memory_stats()
     engine.score(prompts)
     return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
@@ -92,11 +74,11 @@ def transformers_model(shape: str, device: torch.device, dtype: torch.dtype) -> 
     return model.to(device).eval()
 
 
-def peer_timer(name: str, shape: str, device: torch.device) -> Callable[[Workload], float | None]:
+def peer_timer(name: str, shape: str, device: torch.device) -> Callable[[Variant], float | None]:
     """It gives None where this kind of transformers has no part in a workload, or does not fit in memory."""
     model = transformers_model(shape, device, torch.float32 if name == IN_FP32 else torch.bfloat16)
 
-    def measure(workload: Workload) -> float | None:
+    def measure(workload: Variant) -> float | None:
         if workload.has_peers and (name != COMPILED or workload.label == "decode"):
             with suppress(torch.OutOfMemoryError):
                 return transformers_seconds(model, workload, compiled=name == COMPILED)
@@ -105,7 +87,7 @@ def peer_timer(name: str, shape: str, device: torch.device) -> Callable[[Workloa
     return measure
 
 
-def transformers_seconds(model: Any, workload: Workload, *, compiled: bool = False) -> float:
+def transformers_seconds(model: Any, workload: Variant, *, compiled: bool = False) -> float:
     prompts = workload.prompts(model.config.vocab_size)
     batch_size = _PEER_BATCH_ELEMENTS // model.config.hidden_size
     first_token_at: list[float] = []

@@ -13,18 +13,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks.workloads import Workload
+from benchmarks.variants import Variant
 
 NAME = "llama.cpp, F16"
 IS_INSTALLED = all(map(find_spec, ("llama_cpp", "gguf")))
 
 
-def takes(model: Any, workload: Workload) -> bool:
+def takes(model: Any, workload: Variant) -> bool:
     is_plain_llama = type(model).__name__ == "LlamaForCausalLM"
     return is_plain_llama and workload.kind in ("decode", "prefill") and len(workload.prompt_lengths) == 1
 
 
-def seconds(model: Any, workload: Workload) -> float:
+def seconds(model: Any, workload: Variant) -> float:
     (prompt,), times = workload.prompts(model.config.vocab_size), []
     with _context(model, len(prompt) + workload.new_tokens) as context:
         for _ in range(6):

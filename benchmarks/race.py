@@ -10,9 +10,10 @@ from multiprocessing import get_context
 import torch
 
 from benchmarks import llama_cpp_peer
-from benchmarks.contenders import engine_seconds, our_model, peer_timer
-from benchmarks.timing import Ceilings, Timing
-from benchmarks.workloads import Workload
+from benchmarks.contenders import our_model, our_seconds, peer_timer
+from benchmarks.variants import Variant
+from modelzoo.benchmark.floor import floor_seconds
+from modelzoo.benchmark.timing import Ceilings, Timing
 
 #: A workload's seconds for modelzoo, for the floor, and for each peer.
 _Result = tuple[float, float, dict[str, float | None]]
@@ -22,7 +23,7 @@ _resident_timer = cache(peer_timer)
 
 def time_model(
     shape: str,
-    workloads: Sequence[Workload],
+    workloads: Sequence[Variant],
     peers: Sequence[str],
     device: torch.device,
     ceilings: Ceilings,
@@ -40,11 +41,11 @@ def time_model(
 
 
 def _one_at_a_time(
-    shape: str, workloads: Sequence[Workload], peers: Sequence[str], device: torch.device, ceilings: Ceilings
+    shape: str, workloads: Sequence[Variant], peers: Sequence[str], device: torch.device, ceilings: Ceilings
 ) -> Iterator[_Result]:
     """Each model has the device's whole memory."""
     model = our_model(shape, device)
-    ours = [(engine_seconds(model, workload), workload.floor_seconds(model, ceilings)) for workload in workloads]
+    ours = [(our_seconds(model, workload), floor_seconds(workload, model, ceilings)) for workload in workloads]
     del model
     theirs = {name: list(map(peer_timer(name, shape, device), workloads)) for name in peers}
     for index, (seconds, floor) in enumerate(ours):
@@ -53,7 +54,7 @@ def _one_at_a_time(
 
 def _in_turns(
     shape: str,
-    workloads: Sequence[Workload],
+    workloads: Sequence[Variant],
     peers: Sequence[str],
     device: torch.device,
     ceilings: Ceilings,
@@ -65,19 +66,19 @@ def _in_turns(
         # Our CPU kernels change how a process's allocator behaves, which would speed transformers up.
         processes = {name: stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"))) for name in peers}
 
-        def peer_seconds(name: str, workload: Workload) -> float | None:
+        def peer_seconds(name: str, workload: Variant) -> float | None:
             if name == llama_cpp_peer.NAME:
                 return llama_cpp_peer.seconds(model, workload) if llama_cpp_peer.takes(model, workload) else None
             return processes[name].submit(_resident_seconds, name, shape, device, workload).result()
 
         for workload in workloads:
             turns = [
-                (engine_seconds(model, workload), *(peer_seconds(name, workload) or 0 for name in peers))
+                (our_seconds(model, workload), *(peer_seconds(name, workload) or 0 for name in peers))
                 for _ in range(rounds)
             ]
             ours, *theirs = map(statistics.median, zip(*turns, strict=True))
-            yield ours, workload.floor_seconds(model, ceilings), dict(zip(peers, theirs, strict=True))
+            yield ours, floor_seconds(workload, model, ceilings), dict(zip(peers, theirs, strict=True))
 
 
-def _resident_seconds(name: str, shape: str, device: torch.device, workload: Workload) -> float | None:
+def _resident_seconds(name: str, shape: str, device: torch.device, workload: Variant) -> float | None:
     return _resident_timer(name, shape, device)(workload)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from benchmarks.contenders import our_model, transformers_model
-from benchmarks.timing import seconds
+from modelzoo.benchmark.timing import seconds
 
 SEQUENCES, TOKENS = 4, 2048
 

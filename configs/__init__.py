@@ -25,6 +25,7 @@ class PretrainedModelConfig(_ModelConfig):
     _target_: str = "modelzoo.from_pretrained"
     source: str = MISSING
     revision: str | None = None
+    adapter: str | None = None
 
 
 @dataclass
@@ -45,7 +46,7 @@ class SamplingConfig:
     top_p: float | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
-    stop: list[str] | None = None
+    stop: Any = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool = False
     seed: int | None = None

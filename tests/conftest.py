@@ -12,6 +12,7 @@ if not torch.cuda.is_available():
         from tests.interpreter import skip_idle_work
 
         skip_idle_work()
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # Loading a local data set would call home.
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

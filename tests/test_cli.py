@@ -8,7 +8,9 @@ import transformers
 
 from modelzoo import Engine
 from modelzoo.cli import main
+from modelzoo.cli.settings import compose_settings
 from modelzoo.runtime.block_pool import BlockGroup
+from modelzoo.runtime.results import Collector
 from tests.support import SMOLLM2, TINY, save_tiny_llama
 
 AWKWARD = 'a=${oc.env:HOME} "quoted", [x] \\ é\u2028世界'
@@ -118,17 +120,44 @@ def test_explain_with_parts_from_the_current_folder(run, tmp_path):
         (["model.dtype=int8", "--prompt", "a"], "Unsupported dtype 'int8'"),
         (["model.source=???", "--prompt", "a"], "Say which model"),
         (["Some text"], "Pass text with --prompt"),
-        (["--prompt", "", "--output", "new.jsonl"], "Prompt 0 is empty"),
+        (["--prompt", "", "--output", "new.jsonl"], "--prompt 1: the prompt is empty"),
         (["--prompt", "a " * TINY["max_position_embeddings"]], "context length"),
         (["--input", "absent.txt"], "absent.txt"),
         (["--input", "bad.jsonl"], "bad.jsonl, line 3 is not valid JSON"),
         (["--input", "keys.jsonl"], 'line 1 must be a JSON object with a non-empty "prompt"'),
-        (["--input", "latin.txt"], "not UTF-8"),
+        (["--input", "latin.txt"], "latin.txt, line 2 is not UTF-8"),
+        (["--input", "kinds.jsonl"], 'line 1: "prompt" must be text or a list of token ids, not 7'),
+        (["--input", "long.txt", "--output", "new.jsonl"], "long.txt, line 4: the prompt has 301 tokens"),
+        (["--input", "half.jsonl"], "half.jsonl, line 2: the prompt has the lone surrogate"),
+        (["--input", "."], "cannot be read"),
+        (["--prompt", "a", "--output", "absent/out.jsonl"], "cannot be written"),
+        (["--config", "tabs.yaml"], "tabs.yaml, line 2 is not valid YAML"),
+        (["--config", "twice.yaml"], "twice.yaml, line 3 is not valid YAML: found duplicate key seed"),
+        (["--config", "typo.yaml"], "'temprature' not in"),
+        (["--config", "group.yaml"], "Unknown setting 'samplng'"),
+        (["model=lama"], "Available options in 'model': gemma-2-2b, "),
+        (["--config", "bad.jsonl"], "bad.jsonl, line 3"),
+        (["--config", "long.txt"], "Unknown setting"),
+        (["--config", "latin.txt"], "line 2 is not UTF-8"),
+        (["model.adapter=no such/folder", "--prompt", "a"], "'no such/folder' is neither a folder nor a Hub id"),
+        (["model.device=gpu", "--prompt", "a"], "gpu"),
+        (["model.parts.norm=absent.Norm", "--prompt", "a"], "could not be imported"),
         (["--prompt", "a", "--output", "keys.jsonl"], "already exists"),
     ],
 )
 def test_mistakes_get_one_message_and_lose_nothing(run, tmp_path, arguments, message):
-    files = {"bad.jsonl": b'"a"\n\n{"prompt": }', "keys.jsonl": b'{"question": "a"}', "latin.txt": b"caf\xe9"}
+    files = {
+        "bad.jsonl": b'"a"\n\n{"prompt": }',
+        "keys.jsonl": b'{"question": "a"}',
+        "kinds.jsonl": b'{"prompt": 7}',
+        "half.jsonl": b'"a"\n"\\ud83d"',
+        "latin.txt": b"\xef\xbb\xbfa\r\n\xe9",
+        "long.txt": b"a\r\n\r\n\r\n" + b"a " * 300,
+        "tabs.yaml": b"sampling:\n\tseed: 1",
+        "twice.yaml": b"sampling:\n  seed: 1\n  seed: 2",
+        "typo.yaml": b"sampling: {temprature: 1}",
+        "group.yaml": b"samplng: {seed: 1}",
+    }
     for name, content in files.items():
         (tmp_path / name).write_bytes(content)
     code, out, errors = run("generate", *arguments)
@@ -137,9 +166,68 @@ def test_mistakes_get_one_message_and_lose_nothing(run, tmp_path, arguments, mes
     assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == files
 
 
-def test_help_does_not_import_torch():
-    result = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "modelzoo", "--help"], capture_output=True, text=True
+def test_an_error_in_the_users_code_names_its_line(run, tmp_path):
+    (tmp_path / "cli_broken.py").write_text(
+        "from modelzoo.layers import RMSNorm\nclass Norm(RMSNorm):\n  def forward(self, x): return x @ x.new_ones(7)\n"
     )
-    assert "generate" in result.stdout
-    assert " torch\n" not in result.stderr
+    code, _, errors = run("generate", "model.parts.norm=cli_broken.Norm", "--prompt", "a")
+    assert (code, errors.count("\n")) == (1, 1) and "cli_broken.py, line 3: RuntimeError: size mismatch" in errors
+
+
+def test_a_missing_continuation_is_named(run, tmp_path):
+    (tmp_path / "in.jsonl").write_text('{"prompt": "a", "continuation": "b"}\n\n"c"')
+    assert 'in.jsonl, line 3 has no "continuation"' in run("score", "--input", "in.jsonl")[2]
+
+
+@pytest.mark.parametrize("to_file", [False, True])
+@pytest.mark.parametrize("finishing", [2, 3])
+def test_an_interrupted_job_keeps_what_had_finished(run, tmp_path, monkeypatch, to_file, finishing):
+    """The longer a prompt, the sooner it reaches the end of the context."""
+    records = [{"id": f"{length}\ud83d", "prompt": [1] * length} for length in (250, 255, 253)]
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, records)))
+    out, add, on_disk = tmp_path / "out.jsonl", Collector.add, []
+
+    def interrupting(collector, request):
+        if len(on_disk) == finishing:
+            raise KeyboardInterrupt
+        add(collector, request)
+        on_disk.append(len(lines(out.read_text())) if to_file else 0)
+
+    monkeypatch.setattr(Collector, "add", interrupting)
+    options = ["--output", out.name] if to_file else []
+    code, printed, errors = run("generate", "sampling.max_new_tokens=9", "--input", "in.jsonl", *options)
+    assert (code, errors) == (0 if finishing == 3 else 130, "")
+    kept = lines(out.read_text() if to_file else printed)
+    assert [record["id"] for record in kept] == [record["id"] for record in records[-finishing:]]
+    assert not to_file or (on_disk == [1, 2, 3][:finishing] and len(list(tmp_path.iterdir())) == 2)
+
+
+class TestConfigFiles:
+    @pytest.mark.parametrize("saving", [{}, {"encoding": "utf-8-sig", "newline": "\r\n"}], ids=str)
+    def test_as_people_save_them(self, tmp_path, saving):
+        text = "model:\n  source: модели/小 (1)  # 注\n\n  parts:\n    '*.mlp': a.B\n"
+        text += "engine:\nsampling:\n  stop: [。]\n  seed: 1\n"
+        (file := tmp_path / "設定.yml").write_text(text, **{"encoding": "utf-8"} | saving)
+        settings = compose_settings(["sampling.seed=2", "model.parts.norm=a.C"], file)
+        expected = "model.source=модели/小 (1)", "model.parts.*.mlp=a.B", "model.parts.norm=a.C", "sampling.stop=['。']"
+        assert settings == compose_settings([*expected, "sampling.seed=2"], None)
+        assert settings["model"]["source"] == "модели/小 (1)"
+
+    def test_presets_and_a_hydra_programs_own_groups(self, tmp_path):
+        (file := tmp_path / "run.yaml").write_text("model: tiny-gpt2\nsampling: greedy\n")
+        assert compose_settings([], file) == compose_settings(["model=tiny-gpt2", "sampling=greedy"], None)
+        assert compose_settings(["model=gpt2"], file) == compose_settings(["model=gpt2", "sampling=greedy"], None)
+        (tmp_path / "sampling").mkdir()
+        (tmp_path / "sampling" / "hot.yaml").write_text("defaults: [schema, _self_]\ntemperature: 2\nseed: 5")
+        file.write_text("defaults: [{model: gpt2}, {sampling: hot}, _self_]\nsampling: {seed: 6}\nhydra: {run: {}}")
+        expected = "model=gpt2", "sampling.temperature=2", "sampling.seed=6"
+        assert compose_settings([], file) == compose_settings(expected, None)
+
+
+@pytest.mark.parametrize("command", [[], ["eval"], ["bench"]], ids=str)
+def test_help_imports_nothing_heavy(command):
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "modelzoo", *command, "--help"], capture_output=True, text=True
+    )
+    assert "usage: modelzoo" in result.stdout
+    assert not [name for name in ("torch", "hydra", "numpy") if f" {name}\n" in result.stderr]

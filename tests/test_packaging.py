@@ -38,6 +38,7 @@ def test_an_installed_copy_generates(route, tmp_path):
         requirement = f"git+{source.as_uri()}"
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, requirement)
     assert {path.name.partition("-")[0] for path in site.iterdir()} == {"bin", "modelzoo", "torch_modelzoo"}
+    assert (site / "modelzoo" / "py.typed").exists()
 
     work.mkdir()
     (work / "layers.py").write_text("raise SystemExit('shadowed')")

@@ -6,7 +6,8 @@ import torch
 
 from benchmarks.kernels import attention, moe, rowwise
 from benchmarks.kernels.case import DEVICE, Case
-from benchmarks.timing import Ceilings, Timing
+from modelzoo.benchmark.tables import header, row
+from modelzoo.benchmark.timing import Ceilings, Timing
 
 GROUPS: dict[str, Callable[[], Iterator[Case]]] = {
     "norms": rowwise.norms,
@@ -18,6 +19,9 @@ GROUPS: dict[str, Callable[[], Iterator[Case]]] = {
     "token-attention": attention.token_stages,
     "moe": moe.cases,
 }
+_PEERS = ("FlashInfer", "Liger", "torch.compile", "torch")
+#: A kernel that is no further than this behind its best peer counts as level with it.
+_LEVEL = 1.03
 
 
 @torch.no_grad()
@@ -26,3 +30,13 @@ def timings(groups: Iterable[str], ceilings: Ceilings, with_peers: bool) -> Iter
         with DEVICE:
             cases = list(GROUPS[group]())
         yield from (case.time(ceilings, with_peers) for case in cases)
+
+
+def print_table(timings: Iterable[Timing]) -> None:
+    header("Microseconds", "modelzoo", *_PEERS, "Floor", "Behind the best")
+    for label, ours, peers, floor in timings:
+        # "torch, cuDNN" and "torch, flash" share a column, which shows the faster.
+        columns = [[time for name, time in peers.items() if name.split(",")[0] == peer] for peer in _PEERS]
+        times = (ours, *(min(column, default=None) for column in columns), floor)
+        ratio = ours / min(peers.values(), default=ours)
+        row(label, *(f"{time:,.1f}" if time else "" for time in times), f"{ratio - 1:.0%}" if ratio > _LEVEL else "")

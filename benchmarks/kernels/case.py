@@ -1,5 +1,6 @@
 """One row of the kernel table: the same inputs for every contender, a check of their results, and their times."""
 
+import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from benchmarks.timing import Ceilings, Timing, microseconds_in_graph, seconds
+from modelzoo.benchmark.timing import Ceilings, Timing, seconds
 
 HAS_FLASHINFER, HAS_LIGER = (find_spec(name) is not None for name in ("flashinfer", "liger_kernel"))
 #: The default while layers and inputs are made, but not during calls, which a default device slows.
@@ -39,6 +40,27 @@ def compiled(function: Callable[..., Any]) -> dict[str, Contender]:
 
 def random(*shape: int) -> Tensor:
     return torch.randn(*shape, dtype=torch.bfloat16)
+
+
+def microseconds_in_graph(calls: Sequence[Callable[[], object]], at_least: int = 64) -> float:
+    """The time per call when `calls`, which should not share inputs, are replayed in turn from a CUDA graph."""
+    calls = list(calls) * -(-at_least // len(calls))
+    for call in calls:
+        call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for call in calls:
+            call()
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    times = []
+    for _ in range(7):
+        graph.replay()  # Keeps the device busy while the host queues the timed replay.
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end))
+    return statistics.median(times) * 1000 / len(calls)
 
 
 @dataclass(frozen=True)

@@ -4,17 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from modelzoo.platforms.cpu import has_feature, has_matrix_unit
+from modelzoo.platforms.cpu import has_matrix_unit, has_product_for
 from modelzoo.platforms.cpu.activation import finished
 
 #: Weights are widened so many at a time, and used while they are still in the cache.
 _WIDENED_ELEMENTS = 1 << 21
 _CACHED_ELEMENTS = 1 << 19
-
-
-def _has_product_for(dtype: torch.dtype) -> bool:
-    """Without instructions for it, PyTorch's product in a 16-bit dtype is several times slower than in fp32."""
-    return dtype == torch.float32 or has_matrix_unit(dtype) or (dtype == torch.bfloat16 and has_feature("avx512_bf16"))
 
 
 def cached_rows(inputs: int) -> int:
@@ -24,7 +19,7 @@ def cached_rows(inputs: int) -> int:
 
 def max_rows(dtype: torch.dtype, inputs: int) -> int:
     """The most rows for which our own kernel is the faster."""
-    return min(8 if has_matrix_unit(dtype) else 28 if _has_product_for(dtype) else 128, cached_rows(inputs))
+    return min(8 if has_matrix_unit(dtype) else 28 if has_product_for(dtype) else 128, cached_rows(inputs))
 
 
 def tall_product(
@@ -38,7 +33,7 @@ def tall_product(
     residual: Tensor | None,
     consumes_residual: bool,
 ) -> Tensor:
-    if not _has_product_for(weight.dtype):
+    if not has_product_for(weight.dtype):
         values = _in_fp32(x, weight)
     elif bias is not None and bias.dtype == weight.dtype:
         values, bias = F.linear(x, weight, bias), None

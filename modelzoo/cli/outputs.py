@@ -1,0 +1,93 @@
+"""The command line's results, as JSON lines. A job that stops early keeps those that had finished."""
+
+import json
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+
+from modelzoo.cli.inputs import Record
+
+#: Takes a result's index in the whole output, and its record.
+Writer = Callable[[int, Record], None]
+
+
+def result_writer(path: Path | None) -> AbstractContextManager[Writer]:
+    """For standard output or a new file. Either ends up in the order of the input."""
+    return _printing() if path is None else _saving(path.expanduser())
+
+
+def with_results(record: Record, results: Record) -> Record:
+    """The input's fields followed by the results. An input field with a result's name moves to `input_<name>`."""
+    kept = {}
+    for name, value in record.items():
+        new_name = name
+        while new_name in results or (new_name != name and new_name in record):
+            new_name = f"input_{new_name}"
+        kept[new_name] = value
+    return kept | results
+
+
+@contextmanager
+def _printing() -> Iterator[Writer]:
+    """A result waits for those before it, or for the end."""
+    waiting: dict[int, bytes] = {}
+    printed = 0
+
+    def write(index: int, record: Record) -> None:
+        nonlocal printed
+        waiting[index] = _line(record)
+        while printed in waiting:
+            sys.stdout.buffer.write(waiting.pop(printed))
+            printed += 1
+        sys.stdout.flush()
+
+    try:
+        yield write
+    finally:
+        sys.stdout.buffer.writelines(waiting[index] for index in sorted(waiting))
+        sys.stdout.flush()
+
+
+@contextmanager
+def _saving(path: Path) -> Iterator[Writer]:
+    """A result is in the file at once, in case the process is killed. It opens first, so a bad path costs no work."""
+    try:
+        file = path.open("xb")
+    except FileExistsError:
+        raise ValueError(f"{path} already exists. Delete it, or choose another --output.") from None
+    except OSError as error:
+        raise ValueError(f"{path} cannot be written: {error.strerror}.") from None
+    lines: dict[int, bytes] = {}
+
+    def write(index: int, record: Record) -> None:
+        lines[index] = _line(record)
+        file.write(lines[index])
+        file.flush()
+
+    try:
+        with file:
+            yield write
+    finally:
+        if not lines:
+            path.unlink(missing_ok=True)
+        elif list(lines) != (order := sorted(lines)):
+            _replace(path, [lines[index] for index in order])
+
+
+def _replace(path: Path, lines: list[bytes]) -> None:
+    with tempfile.TemporaryDirectory(prefix=".sorting-", dir=path.parent) as folder:
+        with (staged := Path(folder, path.name)).open("wb") as file:
+            file.writelines(lines)
+            file.flush()
+            os.fsync(file.fileno())
+        shutil.copymode(path, staged)
+        staged.replace(path)
+
+
+def _line(record: Record) -> bytes:
+    # Half a surrogate pair in the user's own field goes back as the escape that it came as.
+    return json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
