@@ -1,7 +1,9 @@
 import os
 import runpy
+import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import hydra
@@ -25,6 +27,7 @@ from tests.support import (
     random_prompts,
     reference,
 )
+from tests.test_docs import blocks_of
 
 EXAMPLES = ROOT / "examples"
 PRESETS = sorted(file.stem for file in (Path(modelzoo.configs.__file__).parent / "model").glob("*.yaml"))
@@ -74,8 +77,12 @@ def test_new_family(granite, tmp_path):
 def test_a_family_is_found_by_import_or_by_entry_point(granite, tmp_path):
     command = "-m", "modelzoo", "explain", f"model.source={granite}"
     assert "Fallbacks: none" in run(*command, "--import", "new_family", cwd=EXAMPLES)
-    install_stub(tmp_path, "[modelzoo.families]\ngranite = new_family\n")
-    path = os.pathsep.join([str(tmp_path), str(EXAMPLES), *sys.path])
+    (documented,) = (code for language, code in blocks_of(ROOT / "docs" / "custom-models.md") if language == "toml")
+    ((group, entries),) = tomllib.loads(documented)["project"]["entry-points"].items()
+    install_stub(tmp_path, f"[{group}]\ngranite = {entries['granite']}\n")
+    (tmp_path / "my_package").mkdir()
+    shutil.copy(EXAMPLES / "new_family.py", tmp_path / "my_package" / "granite.py")
+    path = os.pathsep.join([str(tmp_path), *sys.path])
     assert "Fallbacks: none" in run(*command, PYTHONPATH=path)
 
 
