@@ -2,10 +2,8 @@
 
 import copy
 import statistics
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,8 +15,8 @@ from benchmarks.shapes import SHAPES
 from benchmarks.variants import Variant
 from modelzoo import Engine, from_config, from_pretrained
 from modelzoo.benchmark import engine_seconds
-from modelzoo.benchmark.timing import seconds, synchronize
 from modelzoo.models import CausalLM
+from modelzoo.platforms.clock import now, seconds
 
 COMPILED, IN_FP32 = "transformers, compiled", "transformers, fp32"
 #: Padded `generate` holds every prompt's activations at once, and 256 long ones do not fit beside a large model.
@@ -48,9 +46,8 @@ def our_model(shape: str, device: torch.device) -> CausalLM:
 
 
 def our_seconds(model: CausalLM, workload: Variant) -> float:
-    new_engine = partial(Engine, model, batch_invariant=workload.batch_invariant, progress=False)
     with _native_norms(model) if workload.native_norms else nullcontext():
-        return engine_seconds(new_engine, workload, model.config.vocab_size)
+        return engine_seconds(model, workload, batch_invariant=workload.batch_invariant)
 
 
 def scoring_bytes(shape: str, device: torch.device) -> int:
@@ -94,13 +91,12 @@ def transformers_seconds(model: Any, workload: Variant, *, compiled: bool = Fals
 
     def note_first_token(input_ids: Tensor, scores: Tensor) -> Tensor:
         if not first_token_at:
-            synchronize()
-            first_token_at.append(time.perf_counter())
+            first_token_at.append(now(model.device))
         return scores
 
     def run() -> float:
         first_token_at.clear()
-        start = time.perf_counter()
+        start = now(model.device)
         for index in range(0, len(prompts), batch_size):
             rows = [torch.tensor(prompt) for prompt in prompts[index : index + batch_size]]
             ids = torch.nn.utils.rnn.pad_sequence(rows, True, -1, "left").to(model.device)
@@ -112,8 +108,7 @@ def transformers_seconds(model: Any, workload: Variant, *, compiled: bool = Fals
                 logits_processor=[note_first_token],
                 cache_implementation="static" if compiled else None,
             )
-        synchronize()
-        return time.perf_counter() - (first_token_at[0] if workload.kind == "decode" else start)
+        return now(model.device) - (first_token_at[0] if workload.kind == "decode" else start)
 
     @torch.no_grad()
     def score() -> None:
@@ -122,7 +117,7 @@ def transformers_seconds(model: Any, workload: Variant, *, compiled: bool = Fals
             logits.log_softmax(-1, dtype=torch.float32).gather(-1, ids[:, 1:, None]).tolist()
 
     if workload.kind == "scoring":
-        return seconds(score, 3)
+        return seconds(score, model.device, 3)
     if workload.kind == "offline":
         # cuDNN attention builds a plan for each new length, which only slows a call that sees each length once.
         with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from benchmarks.contenders import our_model, transformers_model
-from modelzoo.benchmark.timing import seconds
+from modelzoo.platforms.clock import seconds
 
 SEQUENCES, TOKENS = 4, 2048
 
@@ -53,4 +53,4 @@ def _step(contender: str, build: Callable[[], Any]) -> Step:
 
     step()
     torch.accelerator.reset_peak_memory_stats()
-    return Step(contender, seconds(step, 9), torch.accelerator.max_memory_allocated() - before)
+    return Step(contender, seconds(step, model.device, 9), torch.accelerator.max_memory_allocated() - before)

@@ -17,10 +17,9 @@ import modelzoo
 from modelzoo.conformance import run_checks
 from modelzoo.conformance.inputs import Inputs
 from modelzoo.conformance.measures import TOLERANCE
-from modelzoo.layers import Attention, RaggedBatch
+from modelzoo.layers import Attention
 from modelzoo.platforms import Platform, current_platform, strict, use_platform
 from modelzoo.platforms.builtin import BUILTIN_PLATFORMS, CpuPlatform, CudaPlatform
-from modelzoo.runtime.runner import empty_cache_for
 
 ROOT = Path(__file__).parents[1]
 ON_GPU = torch.cuda.is_available()
@@ -200,18 +199,8 @@ def paged_batch(layer, spans, dtype, block_size=16, pad_to=None):
 
 def decode_batch(model, cached_lengths, pad_to=None, block_size=16):
     """One new token for each of these sequences. Their cached keys and values are random, and other slots NaN."""
-    counts = [cached // block_size + 1 for cached in cached_lengths]
-    cache = empty_cache_for(model, block_size, sum(counts) + 1)
-    tables = [table.tolist() for table in torch.randperm(cache.num_blocks[0])[1:].split(counts)]
-    rows = pad_to or len(counts)
-    batch = RaggedBatch(cache, rows, rows, max(cached_lengths) + 1)
-    for cached, table in zip(cached_lengths, tables, strict=True):
-        token = int(torch.randint(model.config.vocab_size, ()))
-        batch.insert_sequence([token], [table] * len(cache.windows), cached_length=cached)
-    batch.finalize(pad_to)
-    written = torch.cat([slots[:-1] for slots in batch.context_slots(0)])
-    for stored in cache_tensors(model, batch):
-        stored.fill_(torch.nan)[written] = torch.randn(stored[written].shape, device=cache.device).to(cache.dtype)
+    batch = Inputs(model.device, model.dtype, block_size).batch(model, [(n, 1) for n in cached_lengths], pad_to)
+    batch.token_ids[: len(cached_lengths)] = torch.randint(model.config.vocab_size, (len(cached_lengths),))
     return batch
 
 

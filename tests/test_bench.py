@@ -5,6 +5,7 @@ import re
 import pytest
 
 import modelzoo
+from modelzoo.benchmark import engine_seconds
 from modelzoo.benchmark.floor import floor_seconds
 from modelzoo.benchmark.timing import Ceilings
 from modelzoo.benchmark.workloads import KINDS, Workload
@@ -15,14 +16,29 @@ from tests.support import TINY
 BYTES_ONLY, OPERATIONS_ONLY = Ceilings(1, float("inf")), Ceilings(float("inf"), 1)
 
 
-def test_the_report(capsys):
+@pytest.fixture
+def clock(monkeypatch):
+    """Each piece of work runs once, and takes the next of these times."""
+    times = []
+    monkeypatch.setattr("modelzoo.benchmark.seconds", lambda work, *_: (work(), times.pop(0))[1])
+    return times
+
+
+def test_the_report(capsys, clock):
+    clock += [0.3, 0.1, 0.1, 0.4, 0.2]
     workloads = [word for kind in KINDS for word in ("--workload", kind)]
     sizes = "--prompts", "3", "--prompt-tokens", "20", "--new-tokens", "16"
     assert main(["bench", "model=tiny-qwen2-moe", "sampling.top_p=0.9", *workloads, *sizes]) == 0
     out = capsys.readouterr().out
     assert re.search(r"Reading: [\d,]+ GB/s", out)
-    rows = re.findall(r"^\| (\w+): 3 x 20 tokens(, 16 new)? \| [\d,]+ \| [\d,]+ \| \d+% \|$", out, re.MULTILINE)
-    assert rows == [("decode", ", 16 new"), ("prefill", ""), ("offline", ", 16 new"), ("scoring", "")]
+    rows = re.findall(r"^\| (\w+): 3 x 20 tokens(, 16 new)? \| (\d+) \| [\d,]+ \| \d+% \|$", out, re.MULTILINE)
+    assert [row[::2] for row in rows] == [("decode", "240"), ("prefill", "600"), ("offline", "120"), ("scoring", "300")]
+
+
+def test_a_decode_that_the_prefill_drowns_is_refused(clock):
+    clock += [1.0, 1.01]
+    with pytest.raises(ValueError, match="Raise --new-tokens"):
+        engine_seconds(modelzoo.from_config(TINY), Workload("decode", [200], 2))
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from modelzoo.benchmark.timing import Ceilings, Timing, seconds
+from modelzoo.benchmark.timing import Ceilings, Timing
+from modelzoo.platforms.clock import seconds
 
 HAS_FLASHINFER, HAS_LIGER = (find_spec(name) is not None for name in ("flashinfer", "liger_kernel"))
 #: The default while layers and inputs are made, but not during calls, which a default device slows.
@@ -105,4 +106,4 @@ class Case:
         if not (self.eager or contender.waits_for_device):
             return microseconds_in_graph(calls, at_least)
         calls = calls[:1] * 1000 if self.eager else calls
-        return 1e6 * seconds(lambda: sum(call() is None for call in calls)) / len(calls)
+        return 1e6 * seconds(lambda: sum(call() is None for call in calls), DEVICE) / len(calls)

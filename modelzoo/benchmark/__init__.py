@@ -1,20 +1,26 @@
 """`modelzoo bench`: a model's speed through the engine, beside the floor that the device's measured rates set."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
+from typing import Any
 
 from modelzoo.benchmark import tables
 from modelzoo.benchmark.floor import floor_seconds
-from modelzoo.benchmark.timing import Ceilings, Timing, seconds
+from modelzoo.benchmark.timing import Ceilings, Timing
 from modelzoo.benchmark.workloads import Workload
 from modelzoo.models import CausalLM
+from modelzoo.platforms.clock import seconds
 from modelzoo.runtime import Engine
 from modelzoo.runtime.options import Options
 
+#: Decoding is timed as a difference, which beyond this would be mostly noise.
+_MAX_PREFILL_SHARE = 0.95
 
-def engine_seconds(new_engine: Callable[[], Engine], workload: Workload, vocab_size: int) -> float:
-    """By the wall clock, once kernels are compiled."""
-    prompts = workload.prompts(vocab_size)
+
+def engine_seconds(model: CausalLM, workload: Workload, **settings: Any) -> float:
+    """By the wall clock, once kernels are compiled. `settings` are the engine's."""
+    prompts, device = workload.prompts(model.config.vocab_size), model.device
+    settings["progress"] = False
+    engine = Engine(model, **settings)
 
     def run(engine: Engine, new_tokens: int) -> None:
         options: Options = {**workload.sampling, "max_new_tokens": new_tokens, "ignore_eos": True, "stop": []}
@@ -23,24 +29,25 @@ def engine_seconds(new_engine: Callable[[], Engine], workload: Workload, vocab_s
 
     if workload.kind == "offline":
         # A new engine each time, so that taking the cache and recording graphs count.
-        return seconds(lambda: run(new_engine(), workload.new_tokens), 1)
-    engine = new_engine()
+        settings["tokenizer"] = engine.tokenizer
+        return seconds(lambda: run(Engine(model, **settings), workload.new_tokens), device, 1)
     if workload.kind == "scoring":
-        return seconds(lambda: engine.score(prompts), 3)
-    whole = seconds(lambda: run(engine, workload.new_tokens))
-    return whole - seconds(lambda: run(engine, 1)) if workload.kind == "decode" else whole
+        return seconds(lambda: engine.score(prompts), device, 3)
+    whole = seconds(lambda: run(engine, workload.new_tokens), device)
+    prefill = seconds(lambda: run(engine, 1), device) if workload.kind == "decode" else 0
+    if prefill > _MAX_PREFILL_SHARE * whole:
+        raise ValueError("Decoding is too short to time beside the prompts' prefill. Raise --new-tokens.")
+    return whole - prefill
 
 
-def print_report(model: CausalLM, workloads: Sequence[Workload], settings: dict[str, object]) -> None:
+def print_report(model: CausalLM, workloads: Sequence[Workload], settings: dict[str, Any]) -> None:
     """A row for each workload, as soon as it is known. `settings` are the engine's."""
     if settings.get("keep_prefix_cache"):
         raise ValueError("With keep_prefix_cache, a repeated workload would time only the cache.")
-    new_engine = partial(Engine, model, **settings | {"progress": False})  # type: ignore[arg-type]
-    new_engine = partial(new_engine, tokenizer=new_engine().tokenizer)
     ceilings = Ceilings.measure(model.device, model.dtype)
     tables.machine(model.device, ceilings)
     tables.model_header(())
     for workload in workloads:
-        taken, tokens = engine_seconds(new_engine, workload, model.config.vocab_size), workload.counted_tokens
+        taken, tokens = engine_seconds(model, workload, **settings), workload.counted_tokens
         floor = floor_seconds(workload, model, ceilings)
         tables.model_row(Timing(f"{workload.label}: {workload.sizes}", taken / tokens, {}, floor / tokens), ())

@@ -1,14 +1,12 @@
-"""Timers, and the device's measured ceilings."""
+"""A row's timings, and the device's measured ceilings."""
 
-import statistics
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
 from modelzoo.platforms import cpu, platform_for
+from modelzoo.platforms.clock import seconds
 
 
 class Timing(NamedTuple):
@@ -16,23 +14,6 @@ class Timing(NamedTuple):
     ours: float
     peers: dict[str, float]
     floor: float | None
-
-
-def synchronize() -> None:
-    if torch.accelerator.is_available():
-        torch.accelerator.synchronize()
-
-
-def seconds(work: Callable[[], object], repeats: int = 5) -> float:
-    """The median wall-clock time of `work`, after one call to warm up."""
-    times = []
-    for _ in range(repeats + 1):
-        synchronize()
-        start = time.perf_counter()
-        work()
-        synchronize()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[1:])
 
 
 @dataclass(frozen=True)
@@ -45,22 +26,18 @@ class Ceilings:
         """A long sum gives the read rate, and a large product the arithmetic rate. A CPU may be faster in fp32."""
         on_cpu, platform = device.type == "cpu", platform_for(device)
         data = torch.rand(min(1 << (28 if on_cpu else 31), platform.free_memory(device) // 8), device=device)
-        bandwidth = data.nbytes / seconds(data.sum)
+        bandwidth = data.nbytes / seconds(data.sum, device)
         del data
         size, repeats = (2048, 4) if on_cpu else (8192, 20)
 
         def product_rate(dtype: torch.dtype) -> float:
             matrix, out = torch.randn(2, size, size, device=device, dtype=dtype)
-            return (
-                2
-                * size**3
-                * repeats
-                / seconds(lambda: [torch.mm(matrix, matrix.T, out=out) for _ in range(repeats)], 3)
-            )
+            taken = seconds(lambda: [torch.mm(matrix, matrix.T, out=out) for _ in range(repeats)], device, 3)
+            return 2 * size**3 * repeats / taken
 
         # Without instructions for them, PyTorch's 16-bit products on a CPU would take minutes.
-        dtypes = {dtype} if not on_cpu else {torch.float32, dtype} if cpu.has_product_for(dtype) else {torch.float32}
-        flops = max(map(product_rate, dtypes))
+        is_usable = not on_cpu or cpu.has_product_for(dtype)
+        flops = max(map(product_rate, {torch.float32 if on_cpu else dtype, dtype if is_usable else torch.float32}))
         platform.release_memory()
         return cls(bandwidth, flops)
 

@@ -1,14 +1,13 @@
 """Errors and speed-ups."""
 
-import statistics
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from modelzoo.platforms import platform_for, use_platform
+from modelzoo.platforms import use_platform
+from modelzoo.platforms.clock import seconds
 
 #: For `worst_row_error`: two units in the last place of the 16-bit dtypes.
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
@@ -50,18 +49,6 @@ def worst_row_error(results: Sequence[Tensor], truths: Sequence[Tensor]) -> floa
 
 
 def speed_up(call: Callable[[], object], device: torch.device) -> float:
-    """By the wall clock, so Python's share counts."""
-    ours = _seconds(call, device)
+    ours = seconds(call, device, 1, _SECONDS_PER_TIMING)
     with use_platform("native"):
-        return _seconds(call, device) / ours
-
-
-def _seconds(call: Callable[[], object], device: torch.device) -> float:
-    times: list[float] = []
-    while len(times) < 2 or sum(times[1:]) < _SECONDS_PER_TIMING:
-        start = time.perf_counter()
-        call()
-        if (done := platform_for(device).record_event(device)) is not None:
-            done.synchronize()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[1:])
+        return seconds(call, device, 1, _SECONDS_PER_TIMING) / ours

@@ -60,8 +60,7 @@ def test_functions_are_as_good_as_fp32(activation, cap, truth):
 @pytest.mark.parametrize("features", [(), ("avx512_bf16",), ("amx_bf16", "amx_fp16")], ids=str)
 @pytest.mark.parametrize("rows", [1, 9, 29, 129])
 def test_each_kind_of_processor_gets_the_same_product(monkeypatch, dtype, features, rows):
-    for module in (cpu, tall_product):
-        monkeypatch.setattr(module, "has_feature", features.__contains__)
+    monkeypatch.setattr(cpu, "has_feature", features.__contains__)
     monkeypatch.setattr(tall_product, "_WIDENED_ELEMENTS", 2000)
     layer, x = Linear(70, 100, dtype=dtype), torch.randn(1, rows, 70).to(dtype)
     with strict():
