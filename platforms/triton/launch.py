@@ -31,6 +31,7 @@ def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, /, *args: object, 
             return launch(kernel, grid, first, *args, **options)
     target = target_of(device)
     options["PDL"] = target.dependent_launch
+    options["enable_fp_fusion"] = True  # Triton has announced that it will stop doing so by default.
     if target.dependent_launch:
         options["launch_pdl"] = True
     if target.direct_launch:

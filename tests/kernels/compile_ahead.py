@@ -51,11 +51,12 @@ TARGETS = {
     "gfx942": ("hip", GPUTarget("hip", "gfx942", 64), [MI300X]),
     "intel": ("xpu", None, [target.Target.intel(SimpleNamespace(gpu_subslice_count=64))]),
 }
-#: A model's own numbers. Where one decides a tile or a stage count, that is a constant of its own.
+#: A model's own numbers, and how its heads and experts are counted within a tile. Where one decides what a kernel
+#: keeps in shared memory, that is a constant of its own.
 SIZES = {
     "INPUTS", "OUTPUTS", "WIDTH", "VARIANCE_WIDTH", "HEADS", "Q_HEADS", "K_HEADS", "KV_HEADS", "NUM_HEADS", "GROUP",
     "EXPERTS", "TILES", "WINDOW", "NORM_OFFSET", "WEIGHT_OFFSET", "Q_OFFSET", "K_OFFSET", "ACTIVATION", "INPUT_STRIDE",
-    "OUTPUT_STRIDE",
+    "OUTPUT_STRIDE", "PACKED_HEADS", "MERGED_HEADS", "SPLIT_TILE", "PAIRS_PER_ROW", "EXPERT_LANES", "TOP_K",
 }  # fmt: skip
 #: Each sequence's cached and new tokens: a step with prompts, and decode steps of each class of sizes.
 STEPS = ([(9, 1), (40, 100), (0, 4000)], *([(9, 1)] * rows for rows in (1, 8, 16, 32, 256)))

@@ -14,6 +14,7 @@ from tests.support import ROOT
 @pytest.mark.parametrize("target", ["sm_90", "sm_80", "gfx942", "intel"])
 def test_every_kernel_compiles_within_the_targets_limits(target):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment |= {"TRITON_DISABLE_LINE_INFO": "1", "DISABLE_PTXAS_OPT": "1"}  # Neither changes what a kernel needs.
     command = [sys.executable, "-m", "tests.kernels.compile_ahead", target]
     result = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
@@ -23,7 +24,8 @@ def test_every_kernel_compiles_within_the_targets_limits(target):
     kernels = set(re.findall(r"def (_\w+_kernel)\(", sources))
     assert {needs["kernel"] for needs in launches} == kernels
     hoppers_own = {"launch_pdl", "maxnreg"} if target == "sm_90" else set()
-    assert {option for needs in launches for option in needs["options"]} == {"num_warps", "num_stages"} | hoppers_own
+    everyones = {"num_warps", "num_stages", "enable_fp_fusion"}
+    assert {option for needs in launches for option in needs["options"]} == everyones | hoppers_own
     if target != "intel":
         for needs in launches:
             assert needs["shared"] <= needs["shared_limit"] and needs["threads"] <= 1024, needs
