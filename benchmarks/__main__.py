@@ -63,9 +63,9 @@ def main() -> None:
             tables.row(label, f"{1e3 * seconds:.0f}", f"{rate:,.0f}", f"{peak / 1e9:.1f}")
     checkpoint = next((shape for shape in arguments.shapes if shape not in SHAPES), SMALL_CHECKPOINT)  # For text.
     if "harness" in arguments.workloads:
-        from benchmarks.harness import contenders_on, time_tasks
+        from benchmarks.harness import CONTENDERS, time_tasks
 
-        tables.header(f"Evaluating {checkpoint}, s", *contenders_on(device))
+        tables.header(f"Evaluating {checkpoint}, s", *CONTENDERS)
         for label, times in time_tasks(checkpoint, device):
             tables.row(label, *(f"{time:.1f}" for time in times))
     if "startup" in arguments.workloads:

@@ -3,7 +3,8 @@
 import random
 import time
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
+from contextlib import ExitStack
 from functools import cache
 from multiprocessing import get_context
 from typing import Any
@@ -18,13 +19,11 @@ from modelzoo import evaluation
 from modelzoo.platforms.cpu import has_product_for
 
 #: The harness's model name and arguments for each column.
-_CONTENDERS: dict[str, tuple[str, dict[str, Any]]] = {
+CONTENDERS: dict[str, tuple[str, dict[str, Any]]] = {
     "modelzoo": (evaluation.NAME, {}),
     "transformers": ("hf", {}),
-    "transformers, fp32": ("hf", {"dtype": "float32"}),
-    "transformers, fp32 in batches of 8": ("hf", {"dtype": "float32", "batch_size": 8}),
+    "transformers, batches of 8": ("hf", {"batch_size": 8}),
 }
-_DOCUMENTS = 16
 _NAMES = ("Ada", "Bashir", "Chen", "Dagny", "Émile", "Farah", "Goran", "Hana")
 _THINGS = ("apples", "books", "coins", "eggs", "marbles", "pencils", "stamps", "tickets")
 _PLACES = ("market", "library", "station", "harbour", "school fair", "corner shop")
@@ -86,35 +85,36 @@ def run_task(model: Any, name: str, documents: int, **options: Any) -> dict[str,
     return simple_evaluate(model, tasks=[task(name, documents)], task_manager=manager, bootstrap_iters=0, **options)
 
 
-def contenders_on(device: torch.device) -> list[str]:
-    """transformers defaults to the checkpoint's bf16, which takes an hour on a CPU with no instructions for it."""
-    return [
-        name
-        for name in _CONTENDERS
-        if name != "transformers" or device.type != "cpu" or has_product_for(torch.bfloat16)
-    ]
-
-
 def time_tasks(checkpoint: str, device: torch.device) -> Iterator[tuple[str, list[float]]]:
     """Each contender's seconds for each task, with the model loaded. Each has a process, and they take turns."""
-    processes = {name: ProcessPoolExecutor(1, get_context("spawn")) for name in contenders_on(device)}
-    for name in _TASKS:
-        calls = (process.submit(_seconds, who, checkpoint, device.type, name) for who, process in processes.items())
-        yield name, [call.result() for call in calls]
-    for process in processes.values():
-        process.shutdown()
+    with ExitStack() as stack:
+        processes = {who: stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"))) for who in CONTENDERS}
+        wait([process.submit(_load, who, checkpoint, device.type) for who, process in processes.items()])
+        for name in _TASKS:
+            calls = (pool.submit(_seconds, who, checkpoint, device.type, name) for who, pool in processes.items())
+            yield f"{name}, {_documents(name, device.type)} documents", [call.result() for call in calls]
+
+
+def _load(contender: str, checkpoint: str, device: str) -> None:
+    _loaded(contender, checkpoint, device)
 
 
 @cache
 def _loaded(contender: str, checkpoint: str, device: str) -> Any:
-    name, arguments = _CONTENDERS[contender]
+    name, arguments = CONTENDERS[contender]
+    if name == "hf" and device == "cpu" and not has_product_for(torch.bfloat16):
+        arguments = {**arguments, "dtype": "float32"}  # In the checkpoint's bf16, it would take an hour.
     model = get_model(name)(pretrained=checkpoint, device=device, **arguments)
-    for warm_up in ("endings", "generation"):
-        run_task(model, warm_up, 2, num_fewshot=0)
+    for task_name in _TASKS:  # To compile kernels. Ours depend on the number of rows.
+        run_task(model, task_name, _documents(task_name, device) if name == evaluation.NAME else 2)
     return model
+
+
+def _documents(name: str, device: str) -> int:
+    return 16 if device == "cpu" or name == "generation" else 128
 
 
 def _seconds(contender: str, checkpoint: str, device: str, name: str) -> float:
     model, start = _loaded(contender, checkpoint, device), time.perf_counter()
-    run_task(model, name, _DOCUMENTS)
+    run_task(model, name, _documents(name, device))
     return time.perf_counter() - start

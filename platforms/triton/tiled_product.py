@@ -81,7 +81,8 @@ def _tiled_product_kernel(
             gates, up = tl.split(sums.reshape(ROW_TILE, 2, OUTPUT_TILE).permute(0, 2, 1))
             sums = finish(gates, up, None, ACTIVATION, None)
         if bias is not None:
-            sums += tl.load(bias + columns, columns < OUTPUTS).to(tl.float32)[None, :]
+            # Triton would make a plain addend the start of the sum, but only in tiles that span all the inputs.
+            sums = tl.fma(tl.load(bias + columns, columns < OUTPUTS).to(tl.float32)[None, :], 1.0, sums)
         if out_tiles is None:
             live = (rows < num_rows)[:, None] & (columns < OUTPUTS)[None, :]
             tl.store(out + rows.to(tl.int64)[:, None] * OUTPUTS + columns[None, :], sums, live)

@@ -52,6 +52,12 @@ def test_any_rows_of_a_batch(name, dtype):
     assert_rows_alike(function, randn(300, WIDTH + 1, dtype=dtype)[:, 1:])
 
 
+@pytest.mark.parametrize("inputs", [64, 72, 128, 256])
+def test_a_bias_where_one_tile_may_span_all_the_inputs(inputs):
+    layer = noisy(layers.Linear(inputs, 16384)).to(DEVICE, torch.bfloat16)
+    assert_rows_alike(layer, randn(300, inputs, dtype=torch.bfloat16))
+
+
 @pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 @pytest.mark.parametrize(("heads", "head_dim", "window"), [(7, 64, None), (2, 128, 70), (1, 80, None), (20, 256, 9)])
 @torch.no_grad()
