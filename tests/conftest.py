@@ -1,5 +1,6 @@
 import os
 from dataclasses import replace
+from functools import partialmethod
 from importlib.util import find_spec
 
 import pytest
@@ -73,6 +74,13 @@ def hopper_tiles(triton_platform, monkeypatch):
     target.target_of.cache_clear()
     yield
     target.target_of.cache_clear()
+
+
+@pytest.fixture
+def only_local_tasks(monkeypatch):
+    """The harness takes ten seconds to index its own."""
+    manager = pytest.importorskip("lm_eval.tasks").TaskManager
+    monkeypatch.setattr(manager, "__init__", partialmethod(manager.__init__, include_defaults=False))
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 import modelzoo
@@ -20,6 +21,7 @@ from modelzoo.conformance.measures import TOLERANCE
 from modelzoo.layers import Attention
 from modelzoo.platforms import Platform, current_platform, strict, use_platform
 from modelzoo.platforms.builtin import BUILTIN_PLATFORMS, CpuPlatform, CudaPlatform
+from modelzoo.platforms.cpu import has_product_for
 
 ROOT = Path(__file__).parents[1]
 ON_GPU = torch.cuda.is_available()
@@ -94,6 +96,16 @@ def assert_checks_pass(names, dtype):
     findings = dict(run_checks(names, DEVICE, dtype, timed=False))
     assert {name: finding.traceback or finding for name, finding in findings.items() if not finding.passed} == {}
     return findings
+
+
+class QuickProducts(TorchFunctionMode):
+    """The same fp32 sums, rounded once, as a CPU with no 16-bit instructions makes far more slowly by itself."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        is_product = function in (torch.nn.functional.linear, torch.matmul) and not kwargs
+        if is_product and args[0].is_cpu and args[0].itemsize == 2 and not has_product_for(args[0].dtype):
+            return function(*(None if x is None else x.float() for x in args)).to(args[0].dtype)
+        return function(*args, **kwargs or {})
 
 
 @contextmanager
@@ -261,7 +273,8 @@ def error_ratios(engine, peer, exact, prompts, new_tokens, has_graphs=True):
 
     @functools.cache
     def padded_logits(model):
-        return torch.cat([model(rows).logits.float() for rows in ids.split(16)])
+        with QuickProducts() if model is peer else nullcontext():
+            return torch.cat([model(rows).logits.float() for rows in ids.split(16)])
 
     def logits(model):
         return padded_logits(model)[remaining > 0]

@@ -40,7 +40,9 @@ def run_command(line):
 
 @pytest.mark.download
 @pytest.mark.parametrize("page", list(filter(blocks_of, PAGES)), ids=lambda page: page.name)
-def test_the_code_runs(page, tmp_path, monkeypatch, capsys):
+def test_the_code_runs(page, tmp_path, monkeypatch, capsys, request):
+    if page.name == "evaluation.md":
+        request.getfixturevalue("only_local_tasks")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     namespace = {"__name__": "__main__"}

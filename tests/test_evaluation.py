@@ -78,7 +78,7 @@ def test_what_the_engine_cannot_do_is_refused(back_ends):
         back_ends[0].generate_until(requests(("Hi", {"until": [], "num_beams": 4})))
 
 
-def test_the_command(back_ends, tmp_path, monkeypatch, capsys):
+def test_the_command(back_ends, only_local_tasks, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
     (tmp_path / "capitals.jsonl").write_text('{"text": "The capital of France is", "cities": ["Rome", "Paris"]}')

@@ -26,7 +26,7 @@ class Ceilings:
         """A long sum gives the read rate, and a large product the arithmetic rate. A CPU may be faster in fp32."""
         on_cpu, platform = device.type == "cpu", platform_for(device)
         data = torch.rand(min(1 << (28 if on_cpu else 31), platform.free_memory(device) // 8), device=device)
-        bandwidth = data.nbytes / seconds(data.sum, device)
+        bandwidth = data.nbytes / min(seconds(data.sum, device, 1) for _ in range(5))  # A ceiling is the best seen.
         del data
         size, repeats = (2048, 4) if on_cpu else (8192, 20)
 

@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from modelzoo.platforms.cpu import simd
+
 NORM = "import torch; from modelzoo.layers import Gemma3RMSNorm as N; print(N(4).requires_grad_(False)(torch.ones(4)))"
 
 
@@ -35,6 +37,8 @@ def test_numba_is_not_imported_until_a_kernel_runs():
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it picks among x86 processors")
 @pytest.mark.parametrize(("name", "features"), [("generic", ""), ("haswell", "+avx,+avx2,+fma,+f16c")])
 def test_narrower_vectors_and_no_half_precision_instructions(name, features):
+    if name == "haswell" and simd.LANES == 8:
+        pytest.skip("every other test runs this processor's own AVX2 build")
     files = ["tests/cpu/test_arithmetic.py", *(f"tests/kernels/test_{n}.py" for n in ("product", "attention", "moe"))]
     chosen = "(widens or narrowing or functions or cpu-float16 and not attention or cpu-bfloat16) and not experts"
     python("-m", "pytest", "-q", "-x", *files, "-k", chosen, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features)

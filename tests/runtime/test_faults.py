@@ -168,12 +168,9 @@ def test_logits_that_are_not_finite(engine, model, fault, options):
 
 
 def test_weights_that_cannot_fit_are_refused(tiny):
+    sizes = {"hidden_size": 1 << 13, "intermediate_size": 1 << 16, "num_hidden_layers": 1000}
     with pytest.raises(MemoryError, match=r"The weights take [\d,.]+ GB"):
-        modelzoo.from_config(
-            tiny,
-            device="cpu",
-            overrides={"hidden_size": 1 << 13, "intermediate_size": 1 << 16, "num_hidden_layers": 1000},
-        )
+        modelzoo.from_config(tiny, device="cpu", overrides=sizes)
 
 
 def test_a_soak_with_cancellations_keeps_memory_flat(monkeypatch):
