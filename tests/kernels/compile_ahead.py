@@ -2,9 +2,9 @@
 
     python -m tests.kernels.compile_ahead gfx942 [--every-size]
 
-Published shapes run on the meta device, and each configuration that they launch is compiled: at the first size that
-selects it or, with `--every-size`, at all of them. It runs as its own process, because kernels defined under Triton's
-interpreter cannot be compiled.
+Published shapes run on the meta device. A launch is compiled if it brings a new tiling, a new set of operands or a new
+value of an option; with `--every-size`, each distinct one is. It runs as its own process, because kernels defined under
+Triton's interpreter cannot be compiled.
 """
 
 import json
@@ -51,13 +51,14 @@ TARGETS = {
     "gfx942": ("hip", GPUTarget("hip", "gfx942", 64), [MI300X]),
     "intel": ("xpu", None, [target.Target.intel(SimpleNamespace(gpu_subslice_count=64))]),
 }
-#: A model's own numbers, and how its heads and experts are counted within a tile. Where one decides what a kernel
-#: keeps in shared memory, that is a constant of its own.
+#: A model's own numbers. Where one decides what a kernel keeps in shared memory, that is a constant of its own.
 SIZES = {
     "INPUTS", "OUTPUTS", "WIDTH", "VARIANCE_WIDTH", "HEADS", "Q_HEADS", "K_HEADS", "KV_HEADS", "NUM_HEADS", "GROUP",
     "EXPERTS", "TILES", "WINDOW", "NORM_OFFSET", "WEIGHT_OFFSET", "Q_OFFSET", "K_OFFSET", "ACTIVATION", "INPUT_STRIDE",
     "OUTPUT_STRIDE", "PACKED_HEADS", "MERGED_HEADS", "SPLIT_TILE", "PAIRS_PER_ROW", "EXPERT_LANES", "TOP_K",
 }  # fmt: skip
+#: Beside those named `*TILE`, what decides how much a kernel keeps in shared memory.
+TILING = {"LINES", "SLICES", "EARLY", "num_warps", "num_stages", "maxnreg"}
 #: Each sequence's cached and new tokens: a step with prompts, and decode steps of each class of sizes.
 STEPS = ([(9, 1), (40, 100), (0, 4000)], *([(9, 1)] * rows for rows in (1, 8, 16, 32, 256)))
 
@@ -106,6 +107,17 @@ def run_what_no_published_shape_does():
     layer(*inputs.heads(layer, 3), batch)
 
 
+def traits_of(args, options, every_size):
+    """What makes a launch worth compiling. The first decides its shared memory."""
+    operands = [getattr(arg, "dtype", None) for arg in args]
+    if every_size:
+        return [(operands, options)]
+    settings = {name: value for name, value in options.items() if name not in SIZES}
+    tiling = {name: value for name, value in settings.items() if name.endswith("TILE") or name in TILING}
+    is_paged = options.get("BLOCK_SIZE") != 1
+    return [(operands[0], is_paged, tiling), operands, *settings.items()]
+
+
 def main(name, every_size=False):
     platform, gpu, cards = TARGETS[name]
     triton.runtime.driver.set_active(
@@ -113,19 +125,20 @@ def main(name, every_size=False):
     )
     kernel_set._TARGETS_INTEL = True
     torch.is_autocast_enabled = lambda _: False  # It refuses the meta device.
-    launches = {}
+    launches, seen, limits = [], set(), {}
 
     def compile_only(kernel, grid):
         def call(*args, **options):
-            operands = [getattr(arg, "dtype", None) for arg in args]
-            settings = {name: value for name, value in options.items() if every_size or name not in SIZES}
-            if (key := repr((kernel.fn.__name__, operands, settings))) not in launches:
-                needs = {"kernel": kernel.fn.__name__, "options": sorted(options.keys() - set(kernel.arg_names))}
+            name = kernel.fn.__name__
+            traits = [(name, repr(trait)) for trait in traits_of(args, options, every_size)]
+            if not seen.issuperset(traits):
+                needs = {"kernel": name, "options": sorted(options.keys() - set(kernel.arg_names))}
                 if gpu is not None:
                     built = kernel.warmup(*args, grid=grid, **options).metadata
                     needs |= {"shared": built.shared, "threads": built.num_warps * gpu.warp_size}
-                launches[key] = needs | {"constants": repr(options)}
-            launches[key]["shared_limit"] = target.target_of(META).shared_memory  # The smallest card comes last.
+                launches.append((traits[0], needs | {"constants": repr(options)}))
+                seen.update(traits)
+            limits[traits[0]] = target.target_of(META).shared_memory  # The smallest card comes last.
 
         return call
 
@@ -137,7 +150,7 @@ def main(name, every_size=False):
             for shape in SHAPES:
                 train(serve(shape))
             run_what_no_published_shape_does()
-    print(json.dumps(list(launches.values())))
+    print(json.dumps([needs | {"shared_limit": limits[tiling]} for tiling, needs in launches]))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from modelzoo.layers import Experts, MoE, TopKRouter
-from tests.support import DEVICE, assert_close, assert_same_gradients, native, randn
+from tests.support import DEVICE, ON_GPU, assert_close, assert_same_gradients, native, randn
 
 pytestmark = pytest.mark.also_on_cpu
 
@@ -26,9 +26,9 @@ def test_router_ties_and_nan():
     assert weights[1].isnan().all()
 
 
-# These reach the kernel for a few pairs, and the grouped one with each of its tilings.
+# These reach the kernel for a few pairs, and the grouped one with each of its tilings. The interpreter has one.
 @pytest.mark.parametrize(
-    ("tokens", "experts", "top_k"), [(1, 4, 3), (2, 17, 2), (9, 5, 2), (50, 6, 2), (400, 3, 2), (0, 4, 2)]
+    ("tokens", "experts", "top_k"), [(1, 4, 3), (2, 17, 2), (9, 5, 2), (50, 6, 2), *[(400, 3, 2)] * ON_GPU, (0, 4, 2)]
 )
 @pytest.mark.parametrize(("hidden", "width", "activation"), [(72, 40, "silu"), (33, 131, "gelu_new")])
 def test_experts(tokens, experts, top_k, hidden, width, activation, dtype):
