@@ -134,7 +134,9 @@ def test_explain_with_parts_from_the_current_folder(run, tmp_path):
         (["--config", "tabs.yaml"], "tabs.yaml, line 2 is not valid YAML"),
         (["--config", "twice.yaml"], "twice.yaml, line 3 is not valid YAML: found duplicate key seed"),
         (["--config", "typo.yaml"], "'temprature' not in"),
+        (["--config", "empty.yaml"], "(engine.progress)"),
         (["--config", "group.yaml"], "Unknown setting 'samplng'"),
+        (["temperature=1"], "Unknown setting 'temperature'. Settings start with"),
         (["model=lama"], "Available options in 'model': gemma-2-2b, "),
         (["--config", "bad.jsonl"], "bad.jsonl, line 3"),
         (["--config", "long.txt"], "Unknown setting"),
@@ -156,6 +158,7 @@ def test_mistakes_get_one_message_and_lose_nothing(run, tmp_path, arguments, mes
         "tabs.yaml": b"sampling:\n\tseed: 1",
         "twice.yaml": b"sampling:\n  seed: 1\n  seed: 2",
         "typo.yaml": b"sampling: {temprature: 1}",
+        "empty.yaml": b"engine:\n  progress:",
         "group.yaml": b"samplng: {seed: 1}",
     }
     for name, content in files.items():

@@ -11,6 +11,7 @@ from modelzoo.models import CausalLM
 from modelzoo.platforms.clock import seconds
 from modelzoo.runtime import Engine
 from modelzoo.runtime.options import Options
+from modelzoo.runtime.protocol import check_runnable
 
 #: Decoding is timed as a difference, which beyond this would be mostly noise.
 _MAX_PREFILL_SHARE = 0.95
@@ -42,6 +43,7 @@ def engine_seconds(model: CausalLM, workload: Workload, **settings: Any) -> floa
 
 def print_report(model: CausalLM, workloads: Sequence[Workload], settings: dict[str, Any]) -> None:
     """A row for each workload, as soon as it is known. `settings` are the engine's."""
+    check_runnable(model)
     if settings.get("keep_prefix_cache"):
         raise ValueError("With keep_prefix_cache, a repeated workload would time only the cache.")
     ceilings = Ceilings.measure(model.device, model.dtype)

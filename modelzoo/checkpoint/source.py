@@ -161,7 +161,7 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except FileNotFoundError:
-        raise CheckpointError(f"There is no {path.name} in {path.parent}.") from None
+        raise CheckpointError(f"There is no {path.name} in {path.absolute().parent}.") from None
     except ValueError as error:
         raise CheckpointError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(content, dict):

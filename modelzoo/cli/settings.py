@@ -17,7 +17,10 @@ import modelzoo.configs
 from modelzoo.cli.inputs import read_text
 
 _GROUPS = ("model", "sampling", "engine")
+_UNKNOWN = "Unknown setting {!r:.60}. Settings start with model., sampling. or engine."
 _PART = re.compile(r"\+{0,2}model\.parts\.([^=]+)=(.*)")
+#: Hydra goes on to suggest `+` or `--multirun`, which would be refused, or to list its search path.
+_IDLE_ADVICE = re.compile(r"\n\s+full_key|\nTo append|\nConfig search path|\nSee https|\n3\. To sweep")
 #: A path or a name that is not already quoted, a dict, an interpolation or one of Hydra's special values.
 _NAME = re.compile(r"""(model\.(?:source|adapter|config|revision))=(?!['"{]|\$\{|null$|\?\?\?$)(.+)""")
 
@@ -27,6 +30,8 @@ def compose_settings(overrides: Sequence[str], file: Path | None) -> dict[str, d
     for override in overrides:
         if "=" not in override:
             raise ValueError(f"'{override}' is not a SETTING=VALUE. Pass text with --prompt, in quotes.")
+        if (group := re.split("[.=@]", override.lstrip("+~"))[0]) not in _GROUPS:
+            raise ValueError(_UNKNOWN.format(group))
     try:
         if file is not None:
             ConfigStore.instance().store("--config", _primary_config(file))
@@ -40,9 +45,7 @@ def compose_settings(overrides: Sequence[str], file: Path | None) -> dict[str, d
     except (HydraException, OmegaConfBaseException) as error:
         raise ValueError(_shortened(error).replace("'--config'", str(file))) from error
     if unknown := groups.keys() - set(_GROUPS):
-        raise ValueError(
-            f"Unknown setting {min(map(str, unknown))!r:.60}. Settings start with model., sampling. or engine."
-        )
+        raise ValueError(_UNKNOWN.format(min(map(str, unknown))))
     return {
         group: {name: value for name, value in values.items() if value is not None and name != "_convert_"}
         for group, values in groups.items()
@@ -81,9 +84,10 @@ def _as_hydra_reads(override: str) -> str:
 
 
 def _shortened(error: BaseException) -> str:
-    # Hydra goes on to suggest `+`, which a schema would refuse, or to list its search path.
-    message = re.split(r"\n\s+full_key|\nTo append|\nConfig search path|\nSee https", str(error))[0].strip()
+    message = _IDLE_ADVICE.split(str(error))[0].strip()
     message = re.sub(r"\w+ raised while composing config:\n|In 'config': |\n\t\w*schema", "", message)
     message = message.replace(":\n\t", ": ").replace("\n\t", ", ").replace("\n\n", ". ")
+    if (key := re.search(r"full_key: (\S+)", str(error))) and key[1].rpartition(".")[2] not in message:
+        message += f" ({key[1]})"
     cause = str(error.__cause__ or "").partition("\n")[0]
     return message if cause in message else f"{message} ({cause})"

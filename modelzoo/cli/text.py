@@ -104,6 +104,7 @@ def _converse(engine: Engine, launch: Launch, messages: list[dict[str, str]], op
 
 
 def _print_stream(chunks: Iterable[str]) -> str:
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     text = ""
     for chunk in chunks:
         print(chunk, end="", flush=True)
