@@ -19,6 +19,7 @@ from tests.families import MOE_FAMILIES, fields_of
 from tests.support import (
     DEVICE,
     ROOT,
+    QuickProducts,
     assert_checks_pass,
     assert_close,
     error_ratios,
@@ -90,7 +91,8 @@ def test_a_family_meets_the_error_rule(family, tmp_path):
     changes = {"sliding_window": 256} if family in MOE_FAMILIES else {}
     source = save_checkpoint(tmp_path, fields_of(family, SIZES, **changes), std=0.05)
     engine = Engine.from_pretrained(source, dtype=torch.float16, max_batch_tokens=1000 if changes else 150)
-    ratios = error_ratios(engine, reference(source, torch.float16), reference(source), random_prompts(*lengths), 24)
+    with QuickProducts():
+        ratios = error_ratios(engine, reference(source, torch.float16), reference(source), random_prompts(*lengths), 24)
     assert max(ratios.values()) <= 1.5, ratios
     assert stand_in.calls.keys() >= EXPECTED[family][0].keys()
 
