@@ -5,12 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, Literal, Self, TypeAlias, TypeVar
 
-from modelzoo.runtime.holdings import Request
+from modelzoo.runtime.scheduler import R
 
 #: "stop": a stop token or string. "length": `max_new_tokens`, the context length or the cache's size.
 FinishReason = Literal["stop", "length"]
 
-R = TypeVar("R", bound=Request)
 T = TypeVar("T")
 #: Takes a result's index, and the result.
 OnResult: TypeAlias = Callable[[int, T], object]

@@ -150,6 +150,12 @@ class TestUsersCode:
         engine.generate(random_prompts(3, 4, 2), max_new_tokens=[4, 4, 2])
         assert shapes == [(rows, TINY["hidden_size"]) for rows in (9, 3, 2, 2)]
 
+    def test_a_hook_sees_the_question_of_each_one_token_answer(self, model, engine):
+        rows = []
+        model.model.layers[1].register_forward_hook(lambda _, args, out: rows.append(len(out)))
+        engine.score(random_prompts(20), [[1], [2], [3]])
+        assert sum(rows) == 3 * 20
+
     def test_a_model_subclass_that_edits_logits_is_followed(self, model):
         class Biased(LlamaForCausalLM):
             def forward(self, *args, **kwargs):
