@@ -99,6 +99,7 @@ def test_a_new_family_that_scales_in_other_places(tmp_path):
 
 def test_adapters_overrides_and_ones_own_reference(tiny, tmp_path):
     save_adapter(reference(tiny), tmp_path, **EVERY_LINEAR)
+    (edited := tmp_path / "adapter_config.json").write_text(edited.read_text(), encoding="utf-8-sig", newline="\r\n")
     adapted = modelzoo.from_pretrained(tiny, adapter=tmp_path)
     assert compare(adapted).first is None
     assert compare(adapted, reference=reference(tiny)).first.name == "model.layers.0.self_attn.qkv_proj"

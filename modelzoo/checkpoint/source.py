@@ -23,14 +23,16 @@ ADAPTER_CONFIG = "adapter_config.json"
 GENERATION_CONFIG = "generation_config.json"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_TOKENIZER_EXTRAS = (
+TOKENIZER_FILES = (
+    *VOCABULARIES,
     "tokenizer_config.json",
     "merges.txt",
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.*",
+    "additional_chat_templates/*.jinja",
 )
-_SMALL_FILES = (CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG, *VOCABULARIES, *_TOKENIZER_EXTRAS)
+_SMALL_FILES = (CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG, *TOKENIZER_FILES)
 #: For each kind of folder, in order of preference. Each may be sharded instead, under an index.
 _WEIGHTS = {
     CONFIG: ("model.safetensors", "pytorch_model.bin"),

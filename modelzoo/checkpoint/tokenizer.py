@@ -1,12 +1,15 @@
 """Loading a checkpoint's tokenizer."""
 
+import weakref
+from codecs import BOM_UTF8
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from modelzoo.checkpoint.source import VOCABULARIES, CheckpointError
+from modelzoo.checkpoint.source import TOKENIZER_FILES, VOCABULARIES, CheckpointError
 
 
 def load_tokenizer(folder: Path, config: transformers.PreTrainedConfig) -> Any:
@@ -14,9 +17,27 @@ def load_tokenizer(folder: Path, config: transformers.PreTrainedConfig) -> Any:
     if not any((folder / name).exists() for name in VOCABULARIES):
         return None
     try:
-        return transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+        files = {file: file.read_bytes() for pattern in TOKENIZER_FILES for file in folder.glob(pattern)}
+        # transformers refuses a byte-order mark in JSON, and would put a chat template's into every prompt.
+        if any(content.startswith(BOM_UTF8) for content in files.values()):
+            return _from_unmarked_copies({file.relative_to(folder): files[file] for file in files}, config)
+        return _from_folder(folder, config)
     except Exception as error:  # The tokenizers library raises plain Exception.
         raise CheckpointError(f"The tokenizer in {folder} could not be loaded: {error}") from error
+
+
+def _from_folder(folder: Path, config: transformers.PreTrainedConfig) -> Any:
+    return transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+
+
+def _from_unmarked_copies(files: dict[Path, bytes], config: transformers.PreTrainedConfig) -> Any:
+    scratch = TemporaryDirectory()
+    for name, content in files.items():
+        (copy := scratch.name / name).parent.mkdir(exist_ok=True)
+        copy.write_bytes(content.removeprefix(BOM_UTF8))
+    tokenizer = _from_folder(Path(scratch.name), config)
+    weakref.finalize(tokenizer, scratch.cleanup)  # Saving a SentencePiece tokenizer copies its file.
+    return tokenizer
 
 
 def byte_tokenizer() -> Any:

@@ -1,13 +1,14 @@
 """Loading the transformers model that a modelzoo model should agree with."""
 
 import copy
+from pathlib import Path
 from typing import Any
 
 import transformers
 
 from modelzoo.checkpoint.config import parse_config
 from modelzoo.checkpoint.reading import listing
-from modelzoo.checkpoint.source import CONFIG, read_json
+from modelzoo.checkpoint.source import ADAPTER_CONFIG, CONFIG, read_json
 from modelzoo.models import CausalLM
 from modelzoo.models.matching import layout_of, without_storage
 
@@ -35,6 +36,7 @@ def load_reference(model: CausalLM) -> Any:
     reference, found = reference_class.from_pretrained(
         origin.folder,
         config=config,
+        generation_config=transformers.GenerationConfig(),  # Or it reads the files again, more strictly than we do.
         dtype=model.dtype,
         attn_implementation="eager",
         experts_implementation="eager",
@@ -45,14 +47,15 @@ def load_reference(model: CausalLM) -> Any:
         missing = listing(sorted(found["missing_keys"]))
         raise ValueError(f"transformers finds no weights for {missing}. Pass modelzoo.compare a reference=.")
     if origin.adapter is not None:
-        reference = _adapted(reference, str(origin.adapter), model.config.vocab_size)
+        reference = _adapted(reference, origin.adapter, model.config.vocab_size)
     return reference.to(model.device)
 
 
-def _adapted(reference: Any, adapter: str, vocab_size: int) -> Any:
+def _adapted(reference: Any, adapter: Path, vocab_size: int) -> Any:
     try:
-        from peft import PeftModel
+        from peft import PeftConfig, PeftModel
     except ModuleNotFoundError:
         raise ValueError("Comparing a model with an adapter needs peft: pip install peft.") from None
     reference.resize_token_embeddings(vocab_size, mean_resizing=False)
-    return PeftModel.from_pretrained(reference, adapter).get_base_model()
+    config = PeftConfig.from_peft_type(**read_json(adapter / ADAPTER_CONFIG))
+    return PeftModel.from_pretrained(reference, str(adapter), config=config).get_base_model()

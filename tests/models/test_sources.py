@@ -9,10 +9,12 @@ from functools import partial
 import huggingface_hub
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 import modelzoo
 from modelzoo.checkpoint import CheckpointError, source
+from modelzoo.checkpoint.tokenizer import byte_tokenizer
 from tests.models.hub import COMMIT, Hub
 from tests.models.test_adapters import EVERY_LINEAR, assert_same_logits, save_adapter
 from tests.models.test_checkpoints import logits
@@ -78,6 +80,17 @@ class TestFolders:
         for file in folder.glob("*.json"):
             file.write_text(file.read_text(), encoding="utf-8-sig", newline="\r\n")
         assert torch.equal(logits(folder), logits(tiny))
+
+    @pytest.mark.parametrize("pattern", ["*.json", "*.jinja"])
+    def test_a_tokenizer_from_a_windows_editor(self, folder, tmp_path_factory, pattern):
+        (clean := byte_tokenizer()).save_pretrained(folder)
+        for file in folder.glob(pattern):
+            file.write_text(file.read_text("utf-8"), encoding="utf-8-sig", newline="\r\n")
+        tokenizer, chat = modelzoo.Engine.from_pretrained(folder).tokenizer, [{"role": "user", "content": "é"}]
+        tokenizer.save_pretrained(saved := tmp_path_factory.mktemp("saved"))
+        for loaded in (tokenizer, transformers.AutoTokenizer.from_pretrained(saved)):
+            assert loaded.apply_chat_template(chat)["input_ids"] == clean.apply_chat_template(chat)["input_ids"]
+        assert modelzoo.compare(modelzoo.from_pretrained(folder)).first is None
 
     def test_a_clone_without_git_lfs(self, folder):
         (folder / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\n")
