@@ -1,7 +1,9 @@
 import io
 import json
+import signal
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import transformers
@@ -41,9 +43,11 @@ def run(checkpoint, capsys, monkeypatch, tmp_path):
         stream.isatty = lambda: terminal
         monkeypatch.setattr(sys, "stdin", stream)
         capsys.readouterr()
-        return main(
-            [command, f"model.source={checkpoint}", "sampling.max_new_tokens=4", *arguments]
-        ), *capsys.readouterr()
+        try:
+            code = main([command, f"model.source={checkpoint}", "sampling.max_new_tokens=4", *arguments])
+        except SystemExit as stopped:
+            code = stopped.code
+        return code, *capsys.readouterr()
 
     return run
 
@@ -63,6 +67,15 @@ def test_text_arrives_untouched_by_any_route(run, engine, tmp_path):
         (tmp_path / name).write_text(f"{line}\n\n{line}", encoding="utf-8-sig", newline="\r\n")
         records = lines(run("generate", "--input", name)[1])
         assert [(record["prompt"], record["token_ids"]) for record in records] == [(AWKWARD, expected.token_ids)] * 2
+
+
+def test_a_json_file_may_hold_lines_or_one_array(run, tmp_path):
+    records = [{"id": 7, "prompt": AWKWARD}, "b"]
+    (tmp_path / "lines.json").write_text("\n".join(map(json.dumps, records)))
+    (tmp_path / "array.json").write_text(json.dumps(records, indent=2), encoding="utf-8-sig", newline="\r\n")
+    printed = run("generate", "--input", "array.json")[1]
+    assert printed == run("generate", "--input", "lines.json")[1]
+    assert [record["prompt"] for record in lines(printed)] == [AWKWARD, "b"]
 
 
 def test_output_repeats_the_input_for_each_sample(run, engine, tmp_path):
@@ -125,6 +138,9 @@ def test_explain_with_parts_from_the_current_folder(run, tmp_path):
         (["--input", "absent.txt"], "absent.txt"),
         (["--input", "bad.jsonl"], "bad.jsonl, line 3 is not valid JSON"),
         (["--input", "keys.jsonl"], 'line 1 must be a JSON object with a non-empty "prompt"'),
+        (["--input", "comma.json"], "comma.json, line 3 is not valid JSON"),
+        (["--input", "items.json"], "items.json, item 2 must be a JSON object"),
+        (["--input", "none.json"], "holds no prompts"),
         (["--input", "latin.txt"], "latin.txt, line 2 is not UTF-8"),
         (["--input", "kinds.jsonl"], 'line 1: "prompt" must be text or a list of token ids, not 7'),
         (["--input", "long.txt", "--output", "new.jsonl"], "long.txt, line 4: the prompt has 301 tokens"),
@@ -152,6 +168,9 @@ def test_mistakes_get_one_message_and_lose_nothing(run, tmp_path, arguments, mes
         "bad.jsonl": b'"a"\n\n{"prompt": }',
         "keys.jsonl": b'{"question": "a"}',
         "kinds.jsonl": b'{"prompt": 7}',
+        "comma.json": b'[\n"a"\n"b"\n]',
+        "items.json": b'["a", 7]',
+        "none.json": b"[]",
         "half.jsonl": b'"a"\n"\\ud83d"',
         "latin.txt": b"\xef\xbb\xbfa\r\n\xe9",
         "long.txt": b"a\r\n\r\n\r\n" + b"a " * 300,
@@ -183,23 +202,28 @@ def test_a_missing_continuation_is_named(run, tmp_path):
 
 
 @pytest.mark.parametrize("to_file", [False, True])
-@pytest.mark.parametrize("finishing", [2, 3])
-def test_an_interrupted_job_keeps_what_had_finished(run, tmp_path, monkeypatch, to_file, finishing):
+@pytest.mark.parametrize("stop", [None, signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_an_interrupted_job_keeps_what_had_finished(run, tmp_path, monkeypatch, request, to_file, stop):
     """The longer a prompt, the sooner it reaches the end of the context."""
     records = [{"id": f"{length}\ud83d", "prompt": [1] * length} for length in (250, 255, 253)]
     (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, records)))
     out, add, on_disk = tmp_path / "out.jsonl", Collector.add, []
+    finishing = 3 if stop is None else 2
+    if stop is not None:  # A test run in the background may have inherited an ignored signal.
+        usual = signal.default_int_handler if stop == signal.SIGINT else signal.SIG_DFL
+        request.addfinalizer(partial(signal.signal, stop, signal.signal(stop, usual)))
 
     def interrupting(collector, request):
         if len(on_disk) == finishing:
-            raise KeyboardInterrupt
+            assert callable(signal.getsignal(stop))
+            signal.raise_signal(stop)
         add(collector, request)
         on_disk.append(len(lines(out.read_text())) if to_file else 0)
 
     monkeypatch.setattr(Collector, "add", interrupting)
     options = ["--output", out.name] if to_file else []
     code, printed, errors = run("generate", "sampling.max_new_tokens=9", "--input", "in.jsonl", *options)
-    assert (code, errors) == (0 if finishing == 3 else 130, "")
+    assert (code, errors) == (0 if stop is None else 128 + stop, "")
     kept = lines(out.read_text() if to_file else printed)
     assert [record["id"] for record in kept] == [record["id"] for record in records[-finishing:]]
     assert not to_file or (on_disk == [1, 2, 3][:finishing] and len(list(tmp_path.iterdir())) == 2)

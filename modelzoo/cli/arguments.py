@@ -92,6 +92,6 @@ def _add_settings(command: ArgumentParser, has_words: bool) -> None:
 def _add_text(command: ArgumentParser) -> ArgumentParser:
     text = command.add_mutually_exclusive_group()
     text.add_argument("--prompt", action="append", help="may be repeated; by default, standard input")
-    text.add_argument("--input", type=Path, help="a prompt per line: plain text, or JSON if it ends in .jsonl")
+    text.add_argument("--input", type=Path, help="a prompt per line: plain text, or JSON in .jsonl and .json")
     command.add_argument("--output", type=Path, help="write JSON lines to this new file, as they finish")
     return command

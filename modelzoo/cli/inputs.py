@@ -39,15 +39,11 @@ def read_inputs(arguments: Namespace) -> Inputs:
         return Inputs([{"prompt": text.removesuffix("\n")}], "Standard input", ())
 
     path: Path = arguments.input
-    lines = {number: line for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()}
-    if not lines:
+    label, items = _numbered_items(path)
+    if not items:
         raise ValueError(f"{path} holds no prompts.")
-    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
-    records = [
-        _parse(line, arguments.command, f"{path}, line {number}") if is_json else {"prompt": line}
-        for number, line in lines.items()
-    ]
-    return Inputs(records, f"{path}, line", list(lines))
+    records = [_record(item, arguments.command, f"{label} {number}") for number, item in items.items()]
+    return Inputs(records, label, list(items))
 
 
 def read_text(path: Path) -> str:
@@ -66,12 +62,29 @@ def _decoded(content: bytes, name: str) -> str:
         raise ValueError(f"{name}, line {number} is not UTF-8 text. Save it as UTF-8.") from None
 
 
-def _parse(line: str, command: str, place: str) -> Record:
+def _numbered_items(path: Path) -> tuple[str, dict[int, Any]]:
+    """A file's lines, or the items of its one JSON array, and what to call them in a message."""
+    text, suffix = read_text(path), path.suffix.lower()
+    if suffix == ".json" and text.lstrip().startswith("["):
+        return f"{path}, item", dict(enumerate(_parsed(text, path, 1), 1))
+    lines = {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
+    if suffix in (".jsonl", ".ndjson", ".json"):
+        advice = " Each record must be on one line."
+        lines = {number: _parsed(line, path, number, advice) for number, line in lines.items()}
+    return f"{path}, line", lines
+
+
+def _parsed(text: str, path: Path, first_line: int, advice: str = "") -> Any:
     try:
-        record = json.loads(line)
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        line, reason = first_line + error.lineno - 1, f"{error.msg} at column {error.colno}"
     except (ValueError, RecursionError) as error:
-        reason = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-        raise ValueError(f"{place} is not valid JSON: {reason}. Each record must be on one line.") from None
+        line, reason = first_line, str(error)
+    raise ValueError(f"{path}, line {line} is not valid JSON: {reason}.{advice}")
+
+
+def _record(record: Any, command: str, place: str) -> Record:
     if isinstance(record, str):
         record = {"prompt": record}
     fields = _FIELDS[command]

@@ -3,10 +3,11 @@
 import json
 import os
 import shutil
+import signal
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from modelzoo.cli.inputs import Record
@@ -15,9 +16,11 @@ from modelzoo.cli.inputs import Record
 Writer = Callable[[int, Record], None]
 
 
-def result_writer(path: Path | None) -> AbstractContextManager[Writer]:
+@contextmanager
+def result_writer(path: Path | None) -> Iterator[Writer]:
     """For standard output or a new file. Either ends up in the order of the input."""
-    return _printing() if path is None else _saving(path.expanduser())
+    with _unwinding_when_stopped(), _printing() if path is None else _saving(path.expanduser()) as write:
+        yield write
 
 
 def with_results(record: Record, results: Record) -> Record:
@@ -29,6 +32,17 @@ def with_results(record: Record, results: Record) -> Record:
             new_name = f"input_{new_name}"
         kept[new_name] = value
     return kept | results
+
+
+@contextmanager
+def _unwinding_when_stopped() -> Iterator[None]:
+    """Schedulers, `timeout` and a closed terminal stop a job with signals that would skip its `finally` blocks."""
+    with ExitStack() as stack:
+        for number in (stop for stop in signal.Signals if stop.name in ("SIGTERM", "SIGHUP")):
+            if signal.getsignal(number) == signal.SIG_DFL:  # Not under `nohup`.
+                signal.signal(number, lambda received, _: sys.exit(128 + received))
+                stack.callback(signal.signal, number, signal.SIG_DFL)
+        yield
 
 
 @contextmanager
