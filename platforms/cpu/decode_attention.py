@@ -11,7 +11,6 @@ from modelzoo.platforms.cpu.functions import NO_SCORE, exp, soft_capped
 from modelzoo.platforms.cpu.launch import Data, Floats, Ints, Kernel, Longs, Typed, empty, helper
 from modelzoo.platforms.cpu.rows import allocate, fill, narrow, padded, release, total, widen
 from modelzoo.platforms.cpu.simd import (
-    LANES,
     add_outer,
     address_of,
     as_int64,
@@ -27,6 +26,7 @@ from modelzoo.platforms.cpu.simd import (
     store_parts,
     where_less,
 )
+from modelzoo.platforms.cpu.vectors import LANES
 from modelzoo.platforms.fused import Pages
 from modelzoo.platforms.selection import switches
 

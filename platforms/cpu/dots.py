@@ -3,7 +3,8 @@
 from typing import Any
 
 from modelzoo.platforms.cpu.launch import Floats, Typed, helper
-from modelzoo.platforms.cpu.simd import FEATURES, LANES, add_outer, load_pair, part_sums, prefetch, store, zeros_for
+from modelzoo.platforms.cpu.simd import add_outer, load_pair, part_sums, prefetch, store, zeros_for
+from modelzoo.platforms.cpu.vectors import FEATURES, LANES
 
 #: A tile of sums takes half the vector registers.
 ROW_TILE, LINE_TILE = 4, 4 if "+avx512f" in FEATURES or "+neon" in FEATURES else 2

@@ -6,7 +6,8 @@ import numpy as np
 
 from modelzoo.platforms.cpu.launch import Data, Floats, helper, routine
 from modelzoo.platforms.cpu.rows import total, widen
-from modelzoo.platforms.cpu.simd import LANES, as_exponent, full, load, multiply_add, store, where_less
+from modelzoo.platforms.cpu.simd import as_exponent, full, load, multiply_add, store, where_less
+from modelzoo.platforms.cpu.vectors import LANES
 
 NO_ACTIVATION, SILU, GELU_TANH, GELU = range(4)
 ACTIVATION_CODES = {None: NO_ACTIVATION, "silu": SILU, "gelu_tanh": GELU_TANH, "gelu": GELU}

@@ -7,7 +7,8 @@ from torch import Tensor
 from modelzoo.platforms.cpu.launch import Data, Floats, Ints, Kernel, empty, helper
 from modelzoo.platforms.cpu.norm import read_affine, rescale, unit_scale
 from modelzoo.platforms.cpu.rows import allocate, narrow, padded, release, widen
-from modelzoo.platforms.cpu.simd import LANES, address_of, load, past, store
+from modelzoo.platforms.cpu.simd import address_of, load, past, store
+from modelzoo.platforms.cpu.vectors import LANES
 from modelzoo.platforms.fused import Norm, Rotary
 
 _NO_NORM = (None, 0.0, 0.0)

@@ -17,7 +17,7 @@ from numba.core import event, types
 from torch import Tensor
 
 from modelzoo.platforms.cpu import recording
-from modelzoo.platforms.cpu.simd import BFLOAT16, FLOAT16, FLOAT32
+from modelzoo.platforms.cpu.conversions import BFLOAT16, FLOAT16, FLOAT32
 from modelzoo.platforms.repeats import Launch, noted
 
 logger = logging.getLogger(__name__)

@@ -10,7 +10,8 @@ from modelzoo.platforms.cpu import recording
 from modelzoo.platforms.cpu.functions import exponentiate
 from modelzoo.platforms.cpu.launch import Data, Floats, Kernel, Longs, empty, helper, routine
 from modelzoo.platforms.cpu.rows import allocate, padded, peak_of, release, total, widen
-from modelzoo.platforms.cpu.simd import LANES, address_of, full, load, past, store, where_less
+from modelzoo.platforms.cpu.simd import address_of, full, load, past, store, where_less
+from modelzoo.platforms.cpu.vectors import LANES
 
 _TILE = 2048
 

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from modelzoo.platforms.cpu.launch import Data, Floats, Kernel, dense, empty, routine
 from modelzoo.platforms.cpu.rows import allocate, fill, narrow, padded, place_of, release, total, widen
-from modelzoo.platforms.cpu.simd import LANES, full, load, multiply_add, past, prefetch, store
+from modelzoo.platforms.cpu.simd import full, load, multiply_add, past, prefetch, store
+from modelzoo.platforms.cpu.vectors import LANES
 from modelzoo.platforms.fused import Norm
 
 

@@ -8,17 +8,8 @@ from modelzoo.platforms.cpu.dots import LINE_TILE, ROW_TILE
 from modelzoo.platforms.cpu.functions import NO_SCORE, exp, soft_capped
 from modelzoo.platforms.cpu.launch import Data, Floats, Ints, Kernel, helper, routine
 from modelzoo.platforms.cpu.rows import allocate, fill, narrow, padded, release, widen
-from modelzoo.platforms.cpu.simd import (
-    LANES,
-    add_outer,
-    load,
-    load_parts,
-    load_repeated,
-    past,
-    store,
-    where_less,
-    zeros_for,
-)
+from modelzoo.platforms.cpu.simd import add_outer, load, load_parts, load_repeated, past, store, where_less, zeros_for
+from modelzoo.platforms.cpu.vectors import LANES
 from modelzoo.platforms.fused import Pages
 
 #: So many query heads, of neighbouring tokens, make a tile. Its matrices are stored with this as their last dimension.

@@ -17,7 +17,6 @@ from modelzoo.platforms.cpu.launch import (
     routine,
 )
 from modelzoo.platforms.cpu.simd import (
-    LANES,
     as_bfloat16,
     as_float16,
     as_float32,
@@ -30,6 +29,7 @@ from modelzoo.platforms.cpu.simd import (
     store,
     where_less,
 )
+from modelzoo.platforms.cpu.vectors import LANES
 
 _ADDRESS_MASK = (1 << CODE_SHIFT) - 1
 _CACHE_LINE = 64

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from modelzoo.platforms.cpu import simd
+from modelzoo.platforms.cpu import vectors
 
 NORM = "import torch; from modelzoo.layers import Gemma3RMSNorm as N; print(N(4).requires_grad_(False)(torch.ones(4)))"
 
@@ -37,7 +37,7 @@ def test_numba_is_not_imported_until_a_kernel_runs():
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it picks among x86 processors")
 @pytest.mark.parametrize(("name", "features"), [("generic", ""), ("haswell", "+avx,+avx2,+fma,+f16c")])
 def test_narrower_vectors_and_no_half_precision_instructions(name, features):
-    if name == "haswell" and simd.LANES == 8:
+    if name == "haswell" and vectors.LANES == 8:
         pytest.skip("every other test runs this processor's own AVX2 build")
     files = ["tests/cpu/test_arithmetic.py", *(f"tests/kernels/test_{n}.py" for n in ("product", "attention", "moe"))]
     chosen = "(widens or narrowing or functions or cpu-float16 and not attention or cpu-bfloat16) and not experts"
