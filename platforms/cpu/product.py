@@ -9,7 +9,7 @@ from modelzoo.platforms.cpu.launch import Data, Floats, Kernel, Longs, Typed, de
 from modelzoo.platforms.cpu.norm import add_normed, read_affine, rescale, unit_scale
 from modelzoo.platforms.cpu.rows import allocate, fill, narrow, padded, release, widen, write
 from modelzoo.platforms.cpu.simd import address_of, as_int64, as_kind_of, lane, past
-from modelzoo.platforms.cpu.tall_product import cached_rows, max_rows, tall_product
+from modelzoo.platforms.cpu.tall_product import cached_rows, is_tall, tall_product
 from modelzoo.platforms.fused import Norm, Routing, product_shape
 from modelzoo.platforms.selection import switches
 
@@ -129,7 +129,7 @@ def product(
     if norm is not None:
         x, norm = norm_for_products(x, norm)
     rows, inputs = x.shape
-    if routing is None and not switches.batch_invariant and rows > max_rows(weight.dtype, inputs):
+    if routing is None and not switches.batch_invariant and is_tall(rows, inputs, weight.dtype):
         return tall_product(x, weight, bias, activation, gated, soft_cap, gate, residual, consumes_residual)
     if routing is None and rows > cached_rows(inputs):
         assert activation is soft_cap is gate is residual is None

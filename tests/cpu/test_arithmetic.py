@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from modelzoo.layers import Attention, Linear, PagedKVCache, RaggedBatch
 from modelzoo.platforms import cpu, strict
-from modelzoo.platforms.cpu import tall_product
+from modelzoo.platforms.cpu.outer_product import outer_product
 from tests.support import assert_close, native
 
 SIXTEEN_BITS = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -58,13 +58,23 @@ def test_functions_are_as_good_as_fp32(activation, cap, truth):
 
 @SIXTEEN_BITS
 @pytest.mark.parametrize("features", [(), ("avx512_bf16",), ("amx_bf16", "amx_fp16")], ids=str)
-@pytest.mark.parametrize("rows", [1, 9, 29, 129])
+@pytest.mark.parametrize("rows", [1, 9, 29, 32, 129])
 def test_each_kind_of_processor_gets_the_same_product(monkeypatch, dtype, features, rows):
     monkeypatch.setattr(cpu, "has_feature", features.__contains__)
-    monkeypatch.setattr(tall_product, "_WIDENED_ELEMENTS", 2000)
     layer, x = Linear(70, 100, dtype=dtype), torch.randn(1, rows, 70).to(dtype)
     with strict():
         assert_close(layer(x), native(layer, x))
+
+
+@SIXTEEN_BITS
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"), [(1, 1, 1), (16, 0, 3), (33, 31, 5), (129, 512, 96), (300, 1100, 205), (40, 8, 0)]
+)
+def test_outer_products_are_exact_on_small_integers(dtype, rows, inputs, outputs):
+    """Sizes on either side of a tile, a chunk, a block and a group. An infinity stays in its own row or column."""
+    x, weight = (torch.randint(1, 9, (count, inputs)).to(dtype) for count in (rows, outputs))
+    x[-1:, -1:] = weight[-1:, :1] = torch.inf
+    assert torch.equal(outer_product(x, weight), x.float() @ weight.float().T)
 
 
 @pytest.mark.parametrize("has_amx", [False, True])

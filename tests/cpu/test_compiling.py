@@ -40,5 +40,7 @@ def test_narrower_vectors_and_no_half_precision_instructions(name, features):
     if name == "haswell" and vectors.LANES == 8:
         pytest.skip("every other test runs this processor's own AVX2 build")
     files = ["tests/cpu/test_arithmetic.py", *(f"tests/kernels/test_{n}.py" for n in ("product", "attention", "moe"))]
-    chosen = "(widens or narrowing or functions or cpu-float16 and not attention or cpu-bfloat16) and not experts"
+    chosen = (
+        "(widens or narrowing or functions or outer or cpu-float16 and not attention or cpu-bfloat16) and not experts"
+    )
     python("-m", "pytest", "-q", "-x", *files, "-k", chosen, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features)
