@@ -129,7 +129,7 @@ def product(
     if norm is not None:
         x, norm = norm_for_products(x, norm)
     rows, inputs = x.shape
-    if routing is None and not switches.batch_invariant and is_tall(rows, inputs, weight.dtype):
+    if routing is None and not switches.batch_invariant and is_tall(rows, inputs, len(weight), weight.dtype):
         return tall_product(x, weight, bias, activation, gated, soft_cap, gate, residual, consumes_residual)
     if routing is None and rows > cached_rows(inputs):
         assert activation is soft_cap is gate is residual is None

@@ -9,6 +9,8 @@ from modelzoo.platforms.cpu.activation import finished
 from modelzoo.platforms.cpu.outer_product import TILE_ROWS, outer_product
 
 _CACHED_ELEMENTS = 1 << 19
+#: With fewer lines of the weights for each thread, turning the rows into columns costs more than it saves.
+_MIN_THREAD_LINES = 16 * TILE_ROWS
 
 
 def cached_rows(inputs: int) -> int:
@@ -16,13 +18,14 @@ def cached_rows(inputs: int) -> int:
     return max(min(128, _CACHED_ELEMENTS // max(inputs, 1)), 4)
 
 
-def is_tall(rows: int, inputs: int, dtype: torch.dtype) -> bool:
+def is_tall(rows: int, inputs: int, lines: int, dtype: torch.dtype) -> bool:
     """Whether `tall_product` is faster than the kernel for few rows."""
     if rows > cached_rows(inputs):
         return True
     if has_product_for(dtype):
         return rows > (8 if has_matrix_unit(dtype) else 28)
-    return rows >= TILE_ROWS and -rows % TILE_ROWS <= rows // 4  # Idle lanes cost as much as full ones.
+    fills_tiles = rows >= TILE_ROWS and -rows % TILE_ROWS <= rows // 4
+    return fills_tiles and lines > _MIN_THREAD_LINES * torch.get_num_threads()
 
 
 def tall_product(

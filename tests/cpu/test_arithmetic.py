@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from modelzoo.layers import Attention, Linear, PagedKVCache, RaggedBatch
 from modelzoo.platforms import cpu, strict
+from modelzoo.platforms.cpu import tall_product
 from modelzoo.platforms.cpu.outer_product import outer_product
 from tests.support import assert_close, native
 
@@ -61,6 +62,7 @@ def test_functions_are_as_good_as_fp32(activation, cap, truth):
 @pytest.mark.parametrize("rows", [1, 9, 29, 32, 129])
 def test_each_kind_of_processor_gets_the_same_product(monkeypatch, dtype, features, rows):
     monkeypatch.setattr(cpu, "has_feature", features.__contains__)
+    monkeypatch.setattr(tall_product, "_MIN_THREAD_LINES", 0)
     layer, x = Linear(70, 100, dtype=dtype), torch.randn(1, rows, 70).to(dtype)
     with strict():
         assert_close(layer(x), native(layer, x))
