@@ -109,6 +109,10 @@ class Platform:
         event.record(torch.accelerator.current_stream(device))
         return event
 
+    def step_tokens(self, width: int | None) -> int:
+        """The default step for a model of this width. A narrow one needs more tokens, or the device awaits the host."""
+        return self.max_batch_tokens * (2 if self.asynchronous and width is not None and width <= 1024 else 1)
+
     def upload(self, values: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor:
         """Copy host values to the device without waiting for the work queued there."""
         host = torch.tensor(values, dtype=dtype, device="cpu", pin_memory=self.asynchronous)

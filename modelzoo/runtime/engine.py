@@ -71,10 +71,11 @@ class Engine:
         platform = platform_for(device := next(model.parameters()).device)
         if batch_invariant:
             invariant_kernels(device)
-        step_tokens = platform.max_batch_tokens if max_batch_tokens is None else max_batch_tokens
+        if max_batch_tokens is None:
+            max_batch_tokens = platform.step_tokens(protocol.width_of(model))
         limits = Limits(
             integer("block_size", platform.block_size if block_size is None else block_size, 1, 1 << 16),
-            integer("max_batch_tokens", step_tokens, 1, protocol.MAX_TOKENS),
+            integer("max_batch_tokens", max_batch_tokens, 1, protocol.MAX_TOKENS),
             integer("max_batch_sequences", max_batch_sequences, 1, 1 << 16),
             None if kv_cache_tokens is None else integer("kv_cache_tokens", kv_cache_tokens, 1),
             number("memory_share", memory_share, 0, 1),

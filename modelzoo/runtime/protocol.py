@@ -35,6 +35,10 @@ def context_length_of(model: nn.Module) -> int:
     return min(_setting(model, "context_length") or MAX_TOKENS, MAX_TOKENS)
 
 
+def width_of(model: nn.Module) -> int | None:
+    return _setting(model, "hidden_size")
+
+
 def next_token_logits(output: Any, batch: RaggedBatch) -> Tensor:
     """A row per sequence, from a model that returns that or a row per token."""
     logits = _logits(output)

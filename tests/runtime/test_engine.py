@@ -15,6 +15,7 @@ from modelzoo.runtime.holdings import Holdings
 from modelzoo.runtime.prompts import PromptEncoder, PromptError
 from modelzoo.runtime.scheduler import Scheduler
 from tests.support import (
+    ON_GPU,
     ROPE_SCHEMES,
     TINY,
     assert_follows,
@@ -46,6 +47,13 @@ class TestBatching:
         assert [(len(r.token_ids), r.finish_reason, r.text) for r in results] == [(n, "length", None) for n in limits]
         assert_follows(reference(tiny), prompts, results)
         assert not held_blocks(engine)
+
+    def test_a_narrow_model_takes_larger_steps_on_a_gpu(self, model, tiny):
+        prompts, sizes = random_prompts(*[200] * 90), []
+        with model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0]))):
+            results = Engine(model).generate(prompts, max_new_tokens=2)
+        assert max(sizes) == (16384 if ON_GPU else 1024)
+        assert_follows(reference(tiny), prompts[::9], results[::9])
 
     def test_through_the_triton_kernels(self, model, tiny, kernels):
         prompts = random_prompts(1, 20, 7)
