@@ -39,10 +39,13 @@ def test_an_installed_copy_generates(route, tmp_path):
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, requirement)
     assert {path.name.partition("-")[0] for path in site.iterdir()} == {"bin", "modelzoo", "torch_modelzoo"}
     assert (site / "modelzoo" / "py.typed").exists()
+    assert (site / "modelzoo" / "platforms" / "cpu" / "kernels.py").exists()
 
     work.mkdir()
     (work / "layers.py").write_text("raise SystemExit('shadowed')")
     options = {"cwd": work, "env": os.environ | {"PYTHONPATH": str(site)}}
+    if route == "git":  # Each copy would compile the kernels anew.
+        options["env"]["MODELZOO_PLATFORM"] = "native"
     assert run(sys.executable, "-c", "import modelzoo.configs as c; print(c.__file__)", **options).startswith(str(site))
     settings = "model=tiny-llama", "sampling.max_new_tokens=3", "sampling.ignore_eos=true"
     run(site / "bin" / "modelzoo", "generate", *settings, "--prompt", "Hi", "--output", "out.jsonl", **options)
