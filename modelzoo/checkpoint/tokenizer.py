@@ -17,10 +17,11 @@ def load_tokenizer(folder: Path, config: transformers.PreTrainedConfig) -> Any:
     if not any((folder / name).exists() for name in VOCABULARIES):
         return None
     try:
-        files = {file: file.read_bytes() for pattern in TOKENIZER_FILES for file in folder.glob(pattern)}
+        found = (file for pattern in TOKENIZER_FILES for file in folder.glob(pattern) if file.is_file())
+        files = {file.relative_to(folder): file.read_bytes() for file in found}
         # transformers refuses a byte-order mark in JSON, and would put a chat template's into every prompt.
         if any(content.startswith(BOM_UTF8) for content in files.values()):
-            return _from_unmarked_copies({file.relative_to(folder): files[file] for file in files}, config)
+            return _from_unmarked_copies(files, config)
         return _from_folder(folder, config)
     except Exception as error:  # The tokenizers library raises plain Exception.
         raise CheckpointError(f"The tokenizer in {folder} could not be loaded: {error}") from error
