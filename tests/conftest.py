@@ -14,8 +14,10 @@ if not torch.cuda.is_available():
 
         skip_idle_work()
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # Loading a local data set would call home.
+os.environ["OMP_WAIT_POLICY"] = "passive"  # For the workers: one's idle threads would spin on another's core.
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"  # For the processes that tests start.
 
 pytest.register_assert_rewrite("tests.support", "tests.runtime.fusing")
 
