@@ -1,5 +1,7 @@
 """`product` for many rows, where arithmetic sets the pace: a matrix product, then one pass to finish it."""
 
+import os
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,8 +11,9 @@ from modelzoo.platforms.cpu.activation import finished
 from modelzoo.platforms.cpu.outer_product import TILE_ROWS, outer_product
 
 _CACHED_ELEMENTS = 1 << 19
-#: With fewer lines of the weights for each thread, turning the rows into columns costs more than it saves.
-_MIN_THREAD_LINES = 16 * TILE_ROWS
+#: With fewer lines of the weights, turning the rows into columns costs more than it saves. This counts processors and
+#: not threads, whose number must change no bit.
+_MIN_LINES = 16 * TILE_ROWS * (os.cpu_count() or 1)
 
 
 def cached_rows(inputs: int) -> int:
@@ -25,7 +28,7 @@ def is_tall(rows: int, inputs: int, lines: int, dtype: torch.dtype) -> bool:
     if has_product_for(dtype):
         return rows > (8 if has_matrix_unit(dtype) else 28)
     fills_tiles = rows >= TILE_ROWS and -rows % TILE_ROWS <= rows // 4
-    return fills_tiles and lines > _MIN_THREAD_LINES * torch.get_num_threads()
+    return fills_tiles and lines > _MIN_LINES
 
 
 def tall_product(

@@ -62,7 +62,7 @@ def test_functions_are_as_good_as_fp32(activation, cap, truth):
 @pytest.mark.parametrize("rows", [1, 9, 29, 32, 129])
 def test_each_kind_of_processor_gets_the_same_product(monkeypatch, dtype, features, rows):
     monkeypatch.setattr(cpu, "has_feature", features.__contains__)
-    monkeypatch.setattr(tall_product, "_MIN_THREAD_LINES", 0)
+    monkeypatch.setattr(tall_product, "_MIN_LINES", 0)
     layer, x = Linear(70, 100, dtype=dtype), torch.randn(1, rows, 70).to(dtype)
     with strict():
         assert_close(layer(x), native(layer, x))

@@ -8,7 +8,8 @@ import torch
 from torch.utils.data import DataLoader
 
 import modelzoo
-from modelzoo.layers import GatedMLP, RMSNorm
+from modelzoo.layers import GatedMLP, Linear, RMSNorm
+from modelzoo.platforms import cpu
 from tests.families import fields_of
 from tests.support import assert_close, native, noisy, random_prompts, threads
 
@@ -61,3 +62,12 @@ def test_dataloader_workers_forked_after_the_threads_have_run(layers):
         options = {"num_workers": 2, "multiprocessing_context": "fork", "timeout": 120}
         loader = DataLoader(rows, 2, collate_fn=lambda batch: layers(torch.stack(batch)), **options)
         assert_close(torch.cat(list(loader)), expected)
+
+
+def test_the_number_of_threads_does_not_decide_which_kernel_multiplies(monkeypatch):
+    monkeypatch.setattr(cpu, "has_feature", lambda _: False)
+    layer, x, results = Linear(512, 1100, dtype=torch.float16), torch.randn(64, 512).half(), []
+    for count in (1, 5):
+        with threads(count):
+            results.append(layer(x))
+    assert torch.equal(*results)
