@@ -17,25 +17,29 @@ def load_tokenizer(folder: Path, config: transformers.PreTrainedConfig) -> Any:
     if not any((folder / name).exists() for name in VOCABULARIES):
         return None
     try:
-        found = (file for pattern in TOKENIZER_FILES for file in folder.glob(pattern) if file.is_file())
-        files = {file.relative_to(folder): file.read_bytes() for file in found}
+        files = [file for pattern in TOKENIZER_FILES for file in folder.glob(pattern) if file.is_file()]
         # transformers refuses a byte-order mark in JSON, and would put a chat template's into every prompt.
-        if any(content.startswith(BOM_UTF8) for content in files.values()):
-            return _from_unmarked_copies(files, config)
+        if any(map(_is_marked, files)):
+            return _from_unmarked_copies(folder, files, config)
         return _from_folder(folder, config)
     except Exception as error:  # The tokenizers library raises plain Exception.
         raise CheckpointError(f"The tokenizer in {folder} could not be loaded: {error}") from error
+
+
+def _is_marked(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(BOM_UTF8)) == BOM_UTF8
 
 
 def _from_folder(folder: Path, config: transformers.PreTrainedConfig) -> Any:
     return transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
 
 
-def _from_unmarked_copies(files: dict[Path, bytes], config: transformers.PreTrainedConfig) -> Any:
+def _from_unmarked_copies(folder: Path, files: list[Path], config: transformers.PreTrainedConfig) -> Any:
     scratch = TemporaryDirectory()
-    for name, content in files.items():
-        (copy := scratch.name / name).parent.mkdir(exist_ok=True)
-        copy.write_bytes(content.removeprefix(BOM_UTF8))
+    for file in files:
+        (copy := scratch.name / file.relative_to(folder)).parent.mkdir(exist_ok=True)
+        copy.write_bytes(file.read_bytes().removeprefix(BOM_UTF8))
     tokenizer = _from_folder(Path(scratch.name), config)
     weakref.finalize(tokenizer, scratch.cleanup)  # Saving a SentencePiece tokenizer copies its file.
     return tokenizer
