@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 #: Between steps, a rank may have to wait while another downloads or saves a checkpoint.
 _HOST_TIMEOUT = timedelta(minutes=30)
 _host_groups: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKeyDictionary()
+# Dropping a group joins its threads. One that is still freeing a tensor when Python shuts down aborts the process.
+atexit.register(_host_groups.clear)
 
 T = TypeVar("T")
 

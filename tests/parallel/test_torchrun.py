@@ -12,7 +12,7 @@ import pytest
 from modelzoo.checkpoint.tokenizer import byte_tokenizer
 from modelzoo.cli import main
 from tests.families import tiny_model
-from tests.support import ROOT
+from tests.support import ROOT, run_python
 
 SETTINGS = ["model.device=cpu", "sampling.max_new_tokens=6", "sampling.temperature=1", "sampling.seed=3"]
 
@@ -73,3 +73,18 @@ def test_the_example():
     assert status == 0, errors
     first, last = map(float, re.fullmatch(r"Loss: (\S+) to (\S+)\nContinuation: \[4, 5, 6, 7\]\n", out).groups())
     assert last < first / 10
+
+
+def test_the_host_group_is_gone_before_python_shuts_down():
+    """Its threads take the GIL to free tensors, which by then would abort the process."""
+    code = """
+import atexit, os, weakref
+atexit.register(lambda: os._exit(0 if host() is None else 1))
+import torch
+from modelzoo.platforms import ranks
+group, _ = ranks.join(1, torch.device("cpu"))
+host = weakref.ref(ranks.host_group(group))
+"""
+    alone = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "GLOO_SOCKET_IFNAME": "lo"}
+    result = run_python(code, **alone)
+    assert result.returncode == 0, result.stderr
