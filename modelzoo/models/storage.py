@@ -57,7 +57,7 @@ def defer_like(part: nn.Module, builtin: nn.Module) -> None:
 
 
 def allocate(model: nn.Module, device: torch.device) -> None:
-    """Give each meta parameter uninitialised storage, keeping shared ones shared."""
+    """Put the whole model on `device`. Meta parameters get uninitialised storage, and shared ones stay shared."""
     needed = sum(parameter.nbytes for parameter in model.parameters())
     if needed > (capacity := platform_for(device).capacity(device)):
         raise MemoryError(f"The weights take {needed / 1e9:,.1f} GB, and the {device} has {capacity / 1e9:,.1f} GB.")
@@ -71,6 +71,7 @@ def allocate(model: nn.Module, device: torch.device) -> None:
                         storage.zero_()  # Nothing else fills the vocabulary's padding.
                     allocated[parameter] = nn.Parameter(storage, parameter.requires_grad)
                 setattr(module, name, allocated[parameter])
+    model.to(device)  # The default device misses ready-made modules, and factories such as `torch.from_numpy`.
 
 
 def _is_matrix(module: nn.Module, name: str) -> bool:

@@ -7,7 +7,7 @@ import modelzoo
 from modelzoo.checkpoint import CheckpointError
 from modelzoo.layers import GatedMLP, GemmaRMSNorm, Linear, RMSNorm, RotaryEmbedding, TokenAttention
 from modelzoo.models import GemmaBlock, LlamaBlock
-from tests.support import TINY, greedy_without_cache, ids_tensor, noisy, random_prompts, token_logprobs
+from tests.support import TINY, assert_follows, greedy_without_cache, ids_tensor, noisy, random_prompts, token_logprobs
 
 PROMPT = [5, 9, 2, 77, 31]
 
@@ -75,6 +75,27 @@ class TestGatedNorm:
             modelzoo.from_pretrained(tmp_path, parts={"norm": RMSNorm})
         with pytest.raises(ValueError, match="modelzoo_llama"):
             transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("build", [modelzoo.from_pretrained, modelzoo.from_config])
+def test_tensors_that_ignore_the_default_device_go_to_the_models(tiny, build):
+    values, ready_made = torch.linspace(0.5, 2, 48).numpy(), nn.Linear(48, 48)
+
+    class Own(RMSNorm):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.register_buffer("ramp", torch.from_numpy(values), persistent=False)
+            self.gain, self.mix = nn.Parameter(torch.from_numpy(values)), ready_made
+
+        def forward_native(self, x):
+            return self.mix(super().forward_native(x) * self.ramp * self.gain)
+
+    model = build(tiny, parts={"norm": Own})
+    assert {tensor.device for tensor in (*model.parameters(), *model.buffers())} == {model.device}
+    assert model.model.norm.ramp.tolist() == model.model.norm.gain.tolist() == values.tolist()
+    assert model.model.layers[0].input_layernorm.mix is ready_made
+    assert_follows(model, [PROMPT], modelzoo.Engine(model).generate(PROMPT, max_new_tokens=5))
 
 
 def test_editing_attention_probabilities_changes_generation(tiny, kernels):
