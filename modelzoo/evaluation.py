@@ -6,6 +6,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from lm_eval.api.instance import Instance
@@ -16,6 +17,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from torch import nn
 from transformers import AutoTokenizer
 
+from modelzoo.checkpoint.tokenizer import load_tokenizer
 from modelzoo.runtime import Engine, Generation, Score
 from modelzoo.runtime.protocol import context_length_of
 
@@ -181,8 +183,9 @@ class ModelzooLM(TemplateLM):
 def _engine_for(pretrained: Any, arguments: dict[str, Any]) -> Engine:
     if "peft" in arguments:
         arguments["adapter"] = arguments.pop("peft")
-    if isinstance(arguments.get("tokenizer"), str):
-        arguments["tokenizer"] = AutoTokenizer.from_pretrained(arguments["tokenizer"], trust_remote_code=False)
+    if isinstance(name := arguments.get("tokenizer"), str):
+        local = load_tokenizer(Path(name))
+        arguments["tokenizer"] = local or AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     if not isinstance(pretrained, Engine):
         build: Any = Engine if isinstance(pretrained, nn.Module) else Engine.from_pretrained
         return build(pretrained, **arguments)

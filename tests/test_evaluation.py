@@ -78,6 +78,18 @@ def test_what_the_engine_cannot_do_is_refused(back_ends):
         back_ends[0].generate_until(requests(("Hi", {"until": [], "num_beams": 4})))
 
 
+@pytest.mark.parametrize("pattern", ["*.jinja", "*.json"])
+def test_a_tokenizer_from_a_windows_editor(back_ends, tmp_path, pattern):
+    clean, chat = back_ends[0], [{"role": "user", "content": "é"}]
+    clean.tokenizer.save_pretrained(tmp_path)
+    clean.engine.model.origin.config.save_pretrained(tmp_path)
+    for file in tmp_path.glob(pattern):
+        file.write_text(file.read_text("utf-8"), encoding="utf-8-sig", newline="\r\n")
+    edited = ModelzooLM(clean.engine.model, tokenizer=str(tmp_path))
+    assert edited.tok_encode(edited.apply_chat_template(chat)) == clean.tok_encode(clean.apply_chat_template(chat))
+    assert edited.tokenizer.name_or_path == str(tmp_path)
+
+
 def test_the_command(back_ends, only_local_tasks, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")

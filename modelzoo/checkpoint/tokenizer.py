@@ -9,15 +9,16 @@ from typing import Any
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from modelzoo.checkpoint.source import TOKENIZER_FILES, VOCABULARIES, CheckpointError
+from modelzoo.checkpoint.source import CONFIG, TOKENIZER_FILES, VOCABULARIES, CheckpointError
 
 
-def load_tokenizer(folder: Path, config: transformers.PreTrainedConfig) -> Any:
+def load_tokenizer(folder: Path, config: transformers.PreTrainedConfig | None = None) -> Any:
     """The folder's tokenizer, or None if it has none. Code that a checkpoint names is never run."""
     if not any((folder / name).exists() for name in VOCABULARIES):
         return None
     try:
-        files = [file for pattern in TOKENIZER_FILES for file in folder.glob(pattern) if file.is_file()]
+        patterns = (CONFIG, *TOKENIZER_FILES) if config is None else TOKENIZER_FILES
+        files = [file for pattern in patterns for file in folder.glob(pattern) if file.is_file()]
         # transformers refuses a byte-order mark in JSON, and would put a chat template's into every prompt.
         if any(map(_is_marked, files)):
             return _from_unmarked_copies(folder, files, config)
@@ -31,16 +32,17 @@ def _is_marked(path: Path) -> bool:
         return file.read(len(BOM_UTF8)) == BOM_UTF8
 
 
-def _from_folder(folder: Path, config: transformers.PreTrainedConfig) -> Any:
+def _from_folder(folder: Path, config: transformers.PreTrainedConfig | None) -> Any:
     return transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
 
 
-def _from_unmarked_copies(folder: Path, files: list[Path], config: transformers.PreTrainedConfig) -> Any:
+def _from_unmarked_copies(folder: Path, files: list[Path], config: transformers.PreTrainedConfig | None) -> Any:
     scratch = TemporaryDirectory()
     for file in files:
         (copy := scratch.name / file.relative_to(folder)).parent.mkdir(exist_ok=True)
         copy.write_bytes(file.read_bytes().removeprefix(BOM_UTF8))
     tokenizer = _from_folder(Path(scratch.name), config)
+    tokenizer.name_or_path = str(folder)
     weakref.finalize(tokenizer, scratch.cleanup)  # Saving a SentencePiece tokenizer copies its file.
     return tokenizer
 
