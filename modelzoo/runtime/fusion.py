@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from modelzoo import layers, models
-from modelzoo.layers import RaggedBatch, Rotation
+from modelzoo.layers import RaggedBatch, Rotation, stock
 from modelzoo.layers.experts import Experts
 from modelzoo.layers.kv_cache import CacheWrite
 from modelzoo.layers.logits import Logprobs
@@ -87,7 +87,7 @@ class Plan:
         return is_placed and hidden.shape[:-1] == batch.token_ids.shape
 
     def _first_obstacle(self, skipped: list[_Skipped]) -> str | None:
-        patched = inspection.PatchedClasses()
+        patched = stock.PatchedClasses()
         if Rotation in patched:
             return "the class Rotation is patched"
         for name, module, classes in skipped:
@@ -95,7 +95,7 @@ class Plan:
                 cls = type(module)
                 is_namesake = cls.__name__ in (known.__name__ for known in classes)  # Such as peft's Linear.
                 return f"{name} is of class {f'{cls.__module__}.' if is_namesake else ''}{cls.__name__}"
-            if reason := inspection.interception(module, patched) or _unusual_setting(module, self._kernels):
+            if reason := stock.interception(module, patched) or _unusual_setting(module, self._kernels):
                 return f"{name} {reason}"
             if isinstance(module, tuple(self._platform.layer_kernels)):
                 return f"{name} has a kernel of its own on {self._platform.name}"

@@ -6,9 +6,8 @@ import pickle
 import random
 from collections import deque
 from collections.abc import Hashable, Iterable, Mapping
-from functools import cache
 from itertools import chain, islice
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -16,21 +15,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-_TRUSTED = ("modelzoo.", "torch.nn.modules.")
-_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"constructor_arguments", "_methods", "generation_config"}
+from modelzoo.layers.stock import is_trusted_class, settings_of
+
 _ITEMS_COMPARED = 64
 _PLACE = (Tensor.data_ptr, Tensor.stride, operator.attrgetter("dtype", "shape"))
 _SCALARS = (bool, int, float, str, type(None))
-
-
-class PatchedClasses:
-    """`cls in patched`: whether a class or one of its bases is not as the library wrote it. Each is looked at once."""
-
-    def __init__(self) -> None:
-        self._is_trusted = cache(_is_trusted_class)
-
-    def __contains__(self, cls: type) -> bool:
-        return not all(map(self._is_trusted, cls.__mro__))
 
 
 class Snapshot:
@@ -71,22 +60,6 @@ def global_interception(device: torch.device) -> str | None:
     return "autocast is on" if torch.is_autocast_enabled(device.type) else None
 
 
-def interception(module: nn.Module, patched: PatchedClasses) -> str | None:
-    """What may make a call of `module` differ from its class as the library wrote it."""
-    if module._forward_hooks or module._forward_pre_hooks:
-        return "has a hook"
-    if type(module) in patched:
-        return "is of a patched class"
-    return next((f"has a patched {name}" for name, value in vars(module).items() if callable(value)), None)
-
-
-def with_user_code(modules: list[nn.Module]) -> list[nn.Module]:
-    """The modules that run code from outside the library: subclasses, and patched instances or classes."""
-    patched = PatchedClasses()
-    known = {cls for cls in set(map(type, modules)) if cls not in patched}
-    return [module for module in modules if type(module) not in known or any(map(_is_foreign, _settings(module)))]
-
-
 def python_state(modules: list[nn.Module]) -> Hashable:
     """Changes when running `modules` has left a trace on the host: a count, a saved tensor, a random draw."""
     if not modules:
@@ -98,8 +71,8 @@ def python_state(modules: list[nn.Module]) -> Hashable:
 def python_values(modules: list[nn.Module]) -> Hashable:
     """The modules' attributes, and the variables that their own classes name, a few levels deep."""
     classes = {cls: None for module in modules for cls in type(module).__mro__}
-    values = [value for module in modules for value in (*_settings(module), *module._buffers.values())]
-    members = [member for cls in classes if not _is_trusted_class(cls) for member in vars(cls).values()]
+    values = [value for module in modules for value in (*settings_of(module), *module._buffers.values())]
+    members = [member for cls in classes if not is_trusted_class(cls) for member in vars(cls).values()]
     values += members + [
         value for member in members if isinstance(member, FunctionType) for value in _reachable(member)
     ]
@@ -113,10 +86,6 @@ def _reachable(function: FunctionType) -> list[Any]:
         with contextlib.suppress(ValueError):  # Not assigned yet.
             values.append(cell.cell_contents)
     return values
-
-
-def _settings(module: nn.Module) -> list[Any]:
-    return [value for name, value in vars(module).items() if name not in _BOOKKEEPING]
 
 
 def _summary(value: Any, depth: int) -> Hashable:
@@ -134,29 +103,3 @@ def _summary(value: Any, depth: int) -> Hashable:
         return len(value), tuple(_summary(item, depth - 1) for item in islice(items, _ITEMS_COMPARED))
     attributes = getattr(value, "__dict__", None)
     return id(value), isinstance(attributes, dict) and _summary(attributes, depth)
-
-
-def _is_trusted_class(cls: type) -> bool:
-    if cls is nn.Module:  # Libraries add helpers to it, transformers among them. Only the way into `forward` matters.
-        return not any(map(_is_foreign, (cls.__call__, cls._call_impl)))
-    if cls.__module__.startswith("modelzoo.") and any(_is_borrowed(cls, *member) for member in vars(cls).items()):
-        return False
-    return cls is object or (cls.__module__.startswith(_TRUSTED) and not any(map(_is_foreign, vars(cls).values())))
-
-
-def _is_borrowed(cls: type, name: str, member: Any) -> bool:
-    """Whether a method was written for another place, as in `Gemma2Block.forward = DecoderBlock.forward`."""
-    member = getattr(member, "__func__", member)
-    if name.startswith("__annotate") or isinstance(member, type) or not callable(member):
-        return False
-    sources = (name, "forward_cuda") if name in ("forward_hip", "forward_xpu") else (name,)
-    return getattr(member, "__qualname__", None) not in [f"{cls.__qualname__}.{source}" for source in sources]
-
-
-def _is_foreign(value: Any) -> bool:
-    """Whether `value` is code, or an object with code, from outside the library and PyTorch."""
-    if isinstance(value, MethodType):
-        value = value.__func__
-    # A function's globals, unlike its __module__, are not disguised by functools.wraps.
-    origin = value.__globals__.get("__name__", "") if isinstance(value, FunctionType) else type(value).__module__
-    return origin.partition(".")[0] not in ("modelzoo", "torch", "builtins", "collections")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from modelzoo.layers import Attention, CacheWrite, RotaryEmbedding, Rotation
+from modelzoo.layers import Attention, CacheWrite, RotaryEmbedding, Rotation, stock
 from modelzoo.models import CausalLM
 from modelzoo.platforms import platform_for
 from modelzoo.platforms.selection import switches
@@ -36,7 +36,7 @@ class Survey:
             weight.dtype,
             *((layer, layer.num_kv_heads, layer.head_dim, layer.sliding_window) for layer in attention),
         )
-        self.user_modules = inspection.with_user_code(self.modules)
+        self.user_modules = stock.with_user_code(self.modules)
         self.has_own_attention = any(isinstance(module, Attention | CacheWrite) for module in self.user_modules)
         ropes: list[Any] = [module for module in self.modules if hasattr(type(module), "cos_sin")]
         #: Prompts longer than this may rotate their keys differently, each by its own length.
