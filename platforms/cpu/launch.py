@@ -18,6 +18,7 @@ from torch import Tensor
 
 from modelzoo.platforms.cpu import recording
 from modelzoo.platforms.cpu.conversions import BFLOAT16, FLOAT16, FLOAT32
+from modelzoo.platforms.cpu.disk_cache import cached_cfunc
 from modelzoo.platforms.repeats import Launch, noted
 
 logger = logging.getLogger(__name__)
@@ -107,25 +108,27 @@ class Kernel:
         entry = FunctionType(_entry.__code__, {"__name__": __name__, "body": routine(self._function)})
         entry.__qualname__ = f"{label}_{_SOURCE_DIGEST[:12]}"
         signature = types.void(types.int64, types.int64, types.CPointer(arguments))
-        with event.install_listener("numba:compile", _Announcement(label)):
-            try:
-                compiled = numba.cfunc(signature, cache=True)(entry)
-            except RuntimeError:  # No folder can be written to.
-                compiled = numba.cfunc(signature)(entry)
+        with event.install_listener("numba:compile", _announcement):
+            compiled = cached_cfunc(entry, signature)
+        _announcement.is_due = False
         return self._compiled.setdefault(dtype, compiled)
 
 
 class _Announcement(event.Listener):
-    def __init__(self, label: str) -> None:
-        self._label: str | None = label
+    """Speaks only before the process's first kernel. A later one may be needed in the middle of a streamed answer."""
+
+    is_due = True
 
     def on_start(self, _: object) -> None:
-        if self._label is not None:
-            logger.warning("Compiling the CPU kernel %s. Later runs load it from disk.", self._label)
-        self._label = None
+        if self.is_due:
+            logger.warning("Compiling the CPU kernels. Later runs load them from disk.")
+        self.is_due = False
 
     def on_end(self, _: object) -> None:
         """Only the start is announced."""
+
+
+_announcement = _Announcement()
 
 
 def empty(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
