@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from modelzoo.models import from_config, from_pretrained, register_family
     from modelzoo.runtime import Engine, explain
 
+__version__ = "0.1.0"
 __all__ = ["Engine", "compare", "explain", "from_config", "from_pretrained", "register_family"]
 _PACKAGES = ("layers", "models", "platforms")
 _HOMES = {"Engine": "runtime", "explain": "runtime", "compare": "comparison"}
