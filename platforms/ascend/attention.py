@@ -1,11 +1,13 @@
 """Ascend's cache write, and its attention over packed sequences."""
 
+from typing import Any
+
 import torch
 import torch_npu
 from torch import Tensor
 
 from modelzoo.platforms.ascend import BLOCK_SIZE
-from modelzoo.platforms.ascend.step import Step
+from modelzoo.platforms.ascend.step import Call, Step
 
 #: Which others the packed layout takes varies with the release of CANN.
 _HEAD_DIMS = (64, 128)
@@ -41,25 +43,39 @@ def why_not_attend(q: Tensor, kv_heads: int, step: Step, soft_cap: float | None,
 
 def attend(q: Tensor, keys: Tensor, values: Tensor, step: Step, scale: float, group: int | None = None) -> Tensor:
     """Attend over the cache of that `group` or, with none, over the step's own keys. Padding rows give zeros."""
-    rows, kv_heads = step.ends[-1], keys.shape[1]
+    rows = step.ends[-1]
+    options = {"num_key_value_heads": keys.shape[1], "scale": scale, "atten_mask": step.mask}
     if group is None:
-        keys, values = keys[:rows].contiguous(), values[:rows].contiguous()
-        context: dict[str, object] = {"actual_seq_lengths_kv": step.ends}
+        parts = [_attend(q[:rows], keys[:rows].contiguous(), values[:rows].contiguous(), step.ends, step.ends, options)]
     else:
         keys, values = (stored.flatten(1).unflatten(0, (-1, BLOCK_SIZE)) for stored in (keys, values))
-        table = step.block_tables[group]
-        context = {"actual_seq_lengths_kv": step.lengths, "block_table": table, "block_size": BLOCK_SIZE}
-    out, _ = torch_npu.npu_fused_infer_attention_score(
-        q[:rows].contiguous(),
+        parts = [_attend_paged(q, keys, values, call, options) for call in step.calls_for(group, len(keys))]
+    if rows < len(q):
+        parts.append(torch.zeros_like(q[rows:]))
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def _attend_paged(q: Tensor, keys: Tensor, values: Tensor, call: Call, options: dict[str, Any]) -> Tensor:
+    table = call.block_table
+    if call.lengths[0] > len(keys) * BLOCK_SIZE:  # Alone it is longer than the cache, so it names a block twice.
+        keys, values = keys.index_select(0, table[0]), values.index_select(0, table[0])
+        table = torch.arange(len(keys), dtype=table.dtype, device=table.device)[None]
+    paging = {"block_table": table, "block_size": BLOCK_SIZE}
+    return _attend(q[call.rows], keys, values, call.ends, call.lengths, options | paging)
+
+
+def _attend(
+    q: Tensor, keys: Tensor, values: Tensor, ends: list[int], key_lengths: list[int], options: dict[str, Any]
+) -> Tensor:
+    """`key_lengths` are running totals, unless there is a block table."""
+    return torch_npu.npu_fused_infer_attention_score(
+        q.contiguous(),
         keys,
         values,
         input_layout="TND",
         num_heads=q.shape[1],
-        num_key_value_heads=kv_heads,
-        scale=scale,
-        atten_mask=step.mask,
         sparse_mode=_BOTTOM_RIGHT,
-        actual_seq_lengths=step.ends,
-        **context,
-    )
-    return out if rows == len(q) else torch.cat((out, torch.zeros_like(q[rows:])))
+        actual_seq_lengths=ends,
+        actual_seq_lengths_kv=key_lengths,
+        **options,
+    )[0]

@@ -29,6 +29,7 @@ from tests.support import (
     random_prompts,
     reference,
     save_checkpoint,
+    token_logprobs,
 )
 from tests.vendors import torch_npu_stand_in as stand_in
 
@@ -146,6 +147,34 @@ class TestAttention:
         assert (decode["actual_seq_lengths"], decode["actual_seq_lengths_kv"]) == ([1, 2], [4, 131])
         for name in ("block_table", "atten_mask", "actual_seq_lengths", "actual_seq_lengths_kv"):
             assert decode[name] is second_layer[name]
+
+    def test_samples_that_share_a_prefix_still_run_the_operator(self, seen):
+        model = modelzoo.from_config(fields_of("llama", SIZES, max_position_embeddings=512), dtype=torch.float16)
+        engine, (prompt,) = Engine(model, kv_cache_tokens=12 * 128), random_prompts(400)
+        with strict():
+            results = engine.generate(prompt, n=8, temperature=1.0, seed=0, max_new_tokens=3, ignore_eos=True)
+        assert max(len(call["actual_seq_lengths"]) for call in seen) > 1
+        for result in results:
+            expected = token_logprobs(model, prompt + result.token_ids)[-3:]
+            assert result.logprobs == pytest.approx(expected, abs=2e-2)
+
+    @pytest.mark.parametrize(
+        ("tables", "calls"),
+        [([[0, 1], [0, 2], [3], [0, 1]], [2, 2]), ([[1], [0, 0, 1, 2, 3, 3], [2, 3]], [1, 1, 1])],
+        ids=["shared between sequences", "repeated within one"],
+    )
+    def test_more_blocks_in_the_tables_than_in_the_cache(self, tables, calls, seen):
+        layer = layers.Attention(2, 1, 64)
+        layer.cache_write.forward_npu = layer.cache_write.forward_native = lambda *_: None
+        batch = layers.RaggedBatch(layers.PagedKVCache([layer], 4, 128, device=DEVICE, dtype=torch.half), 12, 4, 768)
+        for new, table in enumerate(tables, 1):
+            batch.insert_sequence([0] * new, [table], cached_length=128 * len(table) - 9)
+        batch.finalize(12)
+        batch.cache[layer].keys.normal_()
+        batch.cache[layer].values.normal_()
+        arguments = (*HALF.heads(layer, 12), batch)
+        assert_close(layer(*arguments), native(layer, *arguments))
+        assert [len(call["actual_seq_lengths"]) for call in seen] == calls
 
     @pytest.mark.parametrize(("cached", "method"), [(7, "forward_npu"), (8, "forward_native")])
     def test_a_window_matters_only_once_it_hides_a_key(self, cached, method):

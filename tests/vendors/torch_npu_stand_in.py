@@ -143,6 +143,8 @@ def npu_fused_infer_attention_score(
         assert block_size == 128 and key.shape[1:] == (block_size, kv_heads * head_size) and key.shape[2] <= 65535
         assert block_table.dtype == torch.int32 and block_table.is_contiguous()
         assert block_table.shape[1] * block_size >= max(kv_lengths)
+        needed = sum(-(-n // block_size) for n in kv_lengths)
+        assert len(key) >= needed, f"the sequences add up to {needed} blocks, and the cache has {len(key)}"
         contexts = [
             [cache[blocks[: -(-n // block_size)]].view(-1, kv_heads, head_size)[:n] for cache in (key, value)]
             for blocks, n in zip(block_table, kv_lengths, strict=True)
