@@ -18,8 +18,11 @@ class _Compiled(NamedTuple):
     #: What `run` takes between the stream and the kernel's arguments: the function, its metadata, and no hooks.
     header: tuple[Any, ...]
     constants: tuple[Any, ...]
+    #: Triton unloads the function once nobody holds this.
+    owner: object
 
 
+#: No entry is ever dropped or replaced, since repeats and graphs launch its function too.
 _compiled: dict[Hashable, _Compiled] = {}
 
 
@@ -46,7 +49,7 @@ def launch_directly(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], o
         built = kernel[grid](*args, **options)
         constants = tuple(options[name] for name in kernel.arg_names[len(args) :])
         header = (built.function, built.packed_metadata, None, None, None)
-        compiled = _compiled[key] = _Compiled(built.run, header, constants)
+        compiled = _compiled.setdefault(key, _Compiled(built.run, header, constants, built))
     else:
         compiled.run(*grid, stream, *compiled.header, *values, *compiled.constants)
     if noted.launches is not None:

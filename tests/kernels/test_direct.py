@@ -1,6 +1,9 @@
 """Launches that skip the layer's Python, or Triton's lookup, must notice everything that those would."""
 
 import functools
+import gc
+import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -72,6 +75,39 @@ def test_repeated_calls_give_new_tensors_for_new_inputs():
     for each, (rotated, activated) in zip(inputs, results, strict=True):
         assert_close(rotated, native(rope, *each))
         assert_close(activated, native(activation, each[0]))
+
+
+@pytest.mark.triton_only
+def test_a_function_is_launched_only_while_its_kernel_is_loaded(monkeypatch):
+    from modelzoo.platforms.triton import direct
+
+    loaded, launched = weakref.WeakSet(), []
+
+    class Compiled:
+        function = packed_metadata = None
+        run = staticmethod(lambda *_: launched.append(len(loaded)))
+
+    class Kernel(SimpleNamespace):
+        def __getitem__(self, grid):
+            return lambda _: loaded.add(built := Compiled()) or built
+
+    monkeypatch.setattr(direct, "_compiled", {})
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 0, raising=False)
+    for _ in range(2):
+        direct.launch_directly(Kernel(fn=print, arg_names=["x"]), (1,), (torch.zeros(1),), {})
+    assert launched == [1]
+
+
+@pytest.mark.gpu
+def test_launches_outlive_tritons_own_cache():
+    from modelzoo.platforms.triton import norm as kernels
+
+    norm, x = RMSNorm(64).cuda(), randn(1, 64)
+    check(norm, x)
+    for kernel in vars(kernels).values():
+        getattr(kernel, "device_caches", {}).clear()
+    gc.collect()
+    check(norm, x)
 
 
 @pytest.mark.gpu
