@@ -117,6 +117,16 @@ class XpuPlatform(Platform):
     def fused_kernels(self) -> FusedKernels | None:
         return None if triton.why_not_for_intel() else _triton_fused_kernels()
 
+    def free_memory(self, device: torch.device) -> int:
+        try:
+            return super().free_memory(device)
+        except RuntimeError:  # Integrated GPUs, and some Arc cards, cannot say.
+            properties, used = torch.xpu.get_device_properties(device), torch.xpu.memory_allocated(device)
+            free = properties.total_memory - used
+            if not getattr(properties, "is_integrated_gpu", True):
+                return free
+            return min(free, host_memory.free_bytes() + torch.xpu.memory_reserved(device) - used)
+
 
 class CpuPlatform(Platform):
     name = "cpu"

@@ -9,8 +9,8 @@ import torch
 import modelzoo
 from modelzoo import Engine, layers
 from modelzoo.conformance.layer_cases import LAYER_CASES
-from modelzoo.platforms import strict, triton, use_platform
-from modelzoo.platforms.builtin import BUILTIN_PLATFORMS, HipPlatform
+from modelzoo.platforms import host_memory, strict, triton, use_platform
+from modelzoo.platforms.builtin import BUILTIN_PLATFORMS, HipPlatform, XpuPlatform
 from tests.families import tiny_model
 from tests.support import DEVICE, assert_checks_pass, assert_close, native, noisy, posing_as, randn, token_logprobs
 from tests.vendors import aiter_stand_in
@@ -69,6 +69,21 @@ def test_launches_keep_their_threads_in_wider_waves(lanes, warps):
     target = Target.amd(SimpleNamespace(multi_processor_count=304, warp_size=lanes))
     fitted = [target.fitted({"num_warps": count, "num_stages": 5}) for count in (1, 4, 8, 16)]
     assert fitted == [{"num_warps": count, "num_stages": 2} for count in warps]
+
+
+@pytest.mark.parametrize(
+    ("traits", "expected"), [({"is_integrated_gpu": False}, 70), ({"is_integrated_gpu": True}, 25), ({}, 25)], ids=str
+)
+def test_an_intel_gpu_that_cannot_report_its_free_memory(traits, expected, monkeypatch):
+    def refuse(_):
+        raise RuntimeError("The device doesn't support querying the available free memory.")
+
+    monkeypatch.setattr(torch.xpu, "mem_get_info", refuse)
+    monkeypatch.setattr(torch.xpu, "get_device_properties", lambda _: SimpleNamespace(total_memory=100, **traits))
+    monkeypatch.setattr(torch.xpu, "memory_allocated", lambda _: 30)
+    monkeypatch.setattr(torch.xpu, "memory_reserved", lambda _: 35)
+    monkeypatch.setattr(host_memory, "free_bytes", lambda: 20)
+    assert XpuPlatform().free_memory(torch.device("xpu")) == expected
 
 
 class TestAiter:
