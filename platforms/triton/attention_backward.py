@@ -126,6 +126,7 @@ def _key_gradient_kernel(
     HEAD_DIM: tl.constexpr,
     DIM_TILE: tl.constexpr,
     TILE: tl.constexpr,
+    RELOADS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     await_inputs(PDL)
@@ -145,6 +146,9 @@ def _key_gradient_kernel(
             query, incoming = tl.load(q + offsets, mask, other=0.0), tl.load(grad + offsets, mask, other=0.0)
             log_mass = tl.load(log_masses + indices, queries < tokens, other=0.0)
             expected = tl.load(expectations + indices, queries < tokens, other=0.0)
+            if RELOADS:  # They then give up their shared memory between uses.
+                key = tl.load(k + stored, live, other=0.0, volatile=True)
+                value = tl.load(v + stored, live, other=0.0, volatile=True)
             probabilities, product_grad = _tile_gradient(
                 query, key, value, incoming, log_mass, expected, queries, keys, documents, first_row, tokens,
                 scale, SOFT_CAP, WINDOW,
@@ -174,8 +178,12 @@ def dense_attention_backward(
     """Fill the three dense gradients, given `dense_attention`'s inputs and its results `out` and `log_masses`."""
     sequences, tokens, heads, head_dim = q.shape
     kv_heads, dim_tile = k.shape[2], max(16, power_of_two(head_dim))
-    row_bytes = dim_tile * q.dtype.itemsize
-    tile = 64 if 8 * 64 * row_bytes <= target_of(q.device).shared_memory else 32 if row_bytes <= 512 else 16
+    target = target_of(q.device)
+    row_bytes = dim_tile * target.operand_size(q.dtype)
+    tile = 64 if 8 * 64 * row_bytes <= target.shared_memory else 32 if row_bytes <= 512 else 16
+    # Outside the matrix units, the keys' kernel holds four tiles of heads and two of scores in shared memory.
+    if is_tight := target.operand_size(q.dtype) == 4 and 4 * tile * (row_bytes + 2 * tile) > target.shared_memory:
+        tile = 16
     shared = (
         q.contiguous(), k.contiguous(), v.contiguous(), grad.contiguous(), log_masses, torch.empty_like(log_masses),
         None if documents is None else documents.contiguous(),
@@ -187,4 +195,5 @@ def dense_attention_backward(
     }  # fmt: skip
     tiles = ceil_div(tokens, tile)
     launch(_query_gradient_kernel, (sequences * heads, tiles), *shared, out, q_grad, tokens, scale, **options)
+    options["RELOADS"] = is_tight
     launch(_key_gradient_kernel, (sequences * kv_heads, tiles), *shared, k_grad, v_grad, tokens, scale, **options)

@@ -131,7 +131,7 @@ def _prefill_kernel(
 
 def _tiling(target: Target, dim_tile: int, dtype: torch.dtype, is_paged: bool, is_plain: bool) -> dict[str, int]:
     """The largest tiles whose queries and pipelined keys and values fit in shared memory."""
-    if dtype == torch.float32:  # Exact products run outside the matrix units, from registers.
+    if target.operand_size(dtype) == 4:  # These products run outside the matrix units.
         return {"ROW_TILE": 32, "KEY_TILE": 32 if dim_tile <= 128 else 16, "num_warps": 8, "num_stages": 1}
     row_bytes = dim_tile * dtype.itemsize
     if is_plain and target.tile_copies and dim_tile <= 128:

@@ -238,7 +238,7 @@ def _one_row_tiling(inputs: int, summed: int, itemsize: int) -> dict[str, int]:
 
 def _several_rows_tiling(target: Target, rows: int, lines: int, inputs: int, itemsize: int) -> dict[str, int]:
     """Every program reads all the rows, so with many rows it takes more lines, as long as the device stays full."""
-    row_tile = max(power_of_two(rows), 8)
+    row_tile = max(power_of_two(rows), target.min_dot_columns)
     roomy = itemsize == 2 and target.shared_memory > 200 * 1024
     tile = clamp(power_of_two(inputs) // 4, 16, 128 if roomy else 32)
     wide = lines >= 64 * target.multiprocessors

@@ -22,6 +22,10 @@ class Target:
     lanes: int = _LANES
     #: The deepest pipeline of loads. Only NVIDIA's copies to shared memory bypass the registers.
     max_stages: int | None = 2
+    #: The narrowest result of `tl.dot`. Intel's compiler refuses fewer than 16 columns.
+    min_dot_columns: int = 16
+    #: Whether `tl.dot` multiplies 16-bit operands as they are. Before NVIDIA Ampere, Triton widens them to fp32.
+    narrow_products: bool = True
     #: Programmatic dependent launch, on NVIDIA Hopper and later: a kernel is set up while the one before it runs.
     dependent_launch: bool = False
     #: Whether a copy engine moves whole tiles to and from shared memory, as on NVIDIA Hopper and later.
@@ -38,6 +42,8 @@ class Target:
             properties.multi_processor_count,
             properties.shared_memory_per_block_optin,
             max_stages=None,
+            min_dot_columns=8,
+            narrow_products=properties.major >= 8,
             dependent_launch=is_hopper,
             tile_copies=is_hopper,
             uniform_products=properties.major == 9,
@@ -46,11 +52,15 @@ class Target:
 
     @classmethod
     def amd(cls, properties: Any) -> "Target":
-        return cls(properties.multi_processor_count, lanes=properties.warp_size)
+        return cls(properties.multi_processor_count, lanes=properties.warp_size, min_dot_columns=8)
 
     @classmethod
     def intel(cls, properties: Any) -> "Target":
         return cls(properties.gpu_subslice_count)
+
+    def operand_size(self, dtype: torch.dtype) -> int:
+        """The bytes of shared memory that each value takes on its way into `tl.dot`."""
+        return dtype.itemsize if self.narrow_products else 4
 
     def fitted(self, options: dict[str, Any]) -> dict[str, Any]:
         """A launch's options, with its threads regrouped into this GPU's warps, and a pipeline that it can hold."""

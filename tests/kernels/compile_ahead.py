@@ -1,10 +1,11 @@
 """Compiles every kernel for a GPU that need not be present, and prints what each needs as JSON.
 
-    python -m tests.kernels.compile_ahead gfx942 [--every-size]
+    python -m tests.kernels.compile_ahead gfx942 [--every-size | --tightest]
 
 Published shapes run on the meta device. A launch is compiled if it brings a new tiling, a new set of operands or a new
-value of an option; with `--every-size`, each distinct one is. It runs as its own process, because kernels defined under
-Triton's interpreter cannot be compiled.
+value of an option; with `--every-size`, each distinct one is. `--tightest` takes only the few that come nearest to
+64 KiB of shared memory. It runs as its own process, because kernels defined under Triton's interpreter cannot be
+compiled.
 """
 
 import json
@@ -25,6 +26,7 @@ from modelzoo.conformance.layer_cases import LAYER_CASES
 from modelzoo.platforms import batch_invariant, current_platform, strict, use_platform
 from modelzoo.platforms import triton as kernel_set
 from modelzoo.platforms.triton import target
+from modelzoo.platforms.triton.attention_backward import dense_attention_backward
 from modelzoo.runtime.advance import Advance
 from modelzoo.runtime.fusion import plans_for
 from modelzoo.runtime.options import Rules
@@ -43,11 +45,13 @@ def nvidia(major, multiprocessors, shared_memory):
 
 
 H100, A100, RTX_3090 = nvidia(9, 132, 232448), nvidia(8, 108, 166912), nvidia(8, 82, 101376)
+T4 = nvidia(7, 40, 65536)
 MI300X = target.Target.amd(SimpleNamespace(multi_processor_count=304, warp_size=64))
 #: The platform, Triton's target, and its cards. Triton's wheel has no compiler for Intel, whose launches are listed.
 TARGETS = {
     "sm_90": ("cuda", GPUTarget("cuda", 90, 32), [H100]),
     "sm_80": ("cuda", GPUTarget("cuda", 80, 32), [A100, RTX_3090]),
+    "sm_75": ("cuda", GPUTarget("cuda", 75, 32), [T4]),
     "gfx942": ("hip", GPUTarget("hip", "gfx942", 64), [MI300X]),
     "intel": ("xpu", None, [target.Target.intel(SimpleNamespace(gpu_subslice_count=64))]),
 }
@@ -99,12 +103,29 @@ def run_what_no_published_shape_does():
             x, weight = (torch.zeros(count, 1024, device=META, dtype=dtype) for count in (rows, outputs))
             current_platform().fused_kernels().product(x, weight)
     layers.LayerNorm(20000).to(META)(torch.zeros(2, 20000, device=META))
-    layer, inputs = layers.Attention(2, 2, 256), Inputs(META, torch.float32)
-    batch = layers.RaggedBatch(layers.PagedKVCache([layer], 1, device=META), 3, 2, 16)
+    attend_paged(256, torch.float32)
+
+
+def attend_paged(head_dim, dtype):
+    layer, inputs = layers.Attention(2, 2, head_dim), Inputs(META, dtype)
+    batch = layers.RaggedBatch(layers.PagedKVCache([layer], 1, device=META, dtype=dtype), 3, 2, 16)
     batch.insert_sequence([0], [[0]])
     batch.insert_sequence([0, 0], [[0]], cached_length=1)
     batch.finalize()
     layer(*inputs.heads(layer, 3), batch)
+
+
+def run_everything():
+    for shape in SHAPES:
+        train(serve(shape))
+    run_what_no_published_shape_does()
+
+
+def run_tightest():
+    attend_paged(256, torch.bfloat16)
+    for dtype in (torch.bfloat16, torch.float32):
+        x, log_masses = torch.zeros(1, 64, 2, 256, device=META, dtype=dtype), torch.zeros(1, 64, 2, device=META)
+        dense_attention_backward(x, x, x, x, x, log_masses, None, x, x, x, 1.0, None, None)
 
 
 def traits_of(args, options, every_size):
@@ -118,12 +139,16 @@ def traits_of(args, options, every_size):
     return [(operands[0], is_paged, tiling), operands, *settings.items()]
 
 
-def main(name, every_size=False):
+def pretend_to_have(gpu, launcher_cls):
+    current = {"get_current_target": lambda: gpu, "get_current_device": lambda: 0, "get_current_stream": lambda _: 0}
+    triton.runtime.driver.set_active(SimpleNamespace(**current, launcher_cls=launcher_cls))
+
+
+def main(name, every_size=False, tightest=False):
     platform, gpu, cards = TARGETS[name]
-    triton.runtime.driver.set_active(
-        SimpleNamespace(get_current_target=lambda: gpu, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
-    )
-    kernel_set._TARGETS_INTEL = True
+    pretend_to_have(gpu, launcher_cls=lambda *_: None)
+    if gpu is None:
+        kernel_set._TARGETS_INTEL, kernel_set._build_failure = True, [None]
     torch.is_autocast_enabled = lambda _: False  # It refuses the meta device.
     launches, seen, limits = [], set(), {}
 
@@ -147,11 +172,9 @@ def main(name, every_size=False):
         target._detect = lambda _, card=card: card
         target.target_of.cache_clear()
         with use_platform(posing_as(platform, "meta")), strict(), torch.no_grad():
-            for shape in SHAPES:
-                train(serve(shape))
-            run_what_no_published_shape_does()
+            (run_tightest if tightest else run_everything)()
     print(json.dumps([needs | {"shared_limit": limits[tiling]} for tiling, needs in launches]))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], "--every-size" in sys.argv)
+    main(sys.argv[1], "--every-size" in sys.argv, "--tightest" in sys.argv)

@@ -20,9 +20,13 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture(autouse=True)
-def _only_kernels(kernel_set, request):
+def _only_kernels(kernel_set, request, monkeypatch):
     if kernel_set == "triton":
         request.getfixturevalue("triton_platform")
+        from triton.runtime.interpreter import interpreter_builder
+
+        # The interpreter then refuses what Intel's compiler does, the strictest: too few rows, columns or terms.
+        monkeypatch.setitem(interpreter_builder.codegen_fns, "min_dot_size", lambda *_: (8, 16, 16))
     # Three threads divide little evenly.
     with strict(), torch.no_grad(), threads(3 if kernel_set == "cpu" else torch.get_num_threads()):
         yield

@@ -55,6 +55,12 @@ def test_each_beginning_and_ending(dtype, rows, variant):
     check(new(rows, inputs) + 1, new(outputs, inputs) / inputs**0.5, **options)
 
 
+@pytest.mark.triton_only
+@pytest.mark.parametrize("rows", [2, 8])
+def test_a_few_rows_meet_intels_smallest_dot(rows):
+    check(randn(rows, 64, dtype=torch.half), randn(20, 64, dtype=torch.half))
+
+
 @pytest.mark.parametrize("rows", [1, 9])
 @pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (7, 3), (2304, 5), (14336, 17)])
 def test_odd_and_long_shapes(rows, inputs, outputs):
