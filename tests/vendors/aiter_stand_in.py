@@ -40,20 +40,30 @@ def layernorm2d_fwd(input, weight, bias, epsilon=1e-5):
     return (_scaled(centered, weight, epsilon) + bias.float()).to(input.dtype)
 
 
-class CustomAllreduce:
-    """It declines messages of more than `max_size` bytes."""
+class EarlyAllreduce:
+    """`CustomAllreduce` as of v0.1.10."""
 
-    max_size = 1 << 26
+    #: Bytes of device memory, by every communicator so far.
+    allocated = 0
 
-    def __init__(self, group, device):
+    def __init__(self, group, device, max_size=1 << 30):
         assert dist.get_backend(group) != "nccl" and group.size() in (2, 4, 6, 8)
-        self.group = group
+        self.group, self.max_size = group, max_size
+        EarlyAllreduce.allocated += 3 * max_size
 
-    def custom_fused_ar_rms(self, input, residual_inp, weight, eps, use_1stage):
-        if input.nbytes % 16 or input.nbytes > self.max_size:
+    def custom_fused_ar_rms(self, input, residual_inp, weight, eps):
+        if input.nbytes % 16 or input.nbytes > self.max_size // 2:
             return None
         _check("custom_fused_ar_rms", input, residual_inp, weight)
+        assert self.group.size() != 6, "the fused kernel has no case for six ranks"
+        assert input.shape[1] % 512 == 0, "the fused kernel takes rows in whole KiB"
         total = input.float()
         self.group.allreduce([total]).wait()
         total += residual_inp
         return _scaled(total, weight, eps).to(input.dtype), total.to(input.dtype)
+
+
+class CustomAllreduce(EarlyAllreduce):
+    def custom_fused_ar_rms(self, input, residual_inp, weight, eps, use_1stage):
+        assert use_1stage is False
+        return super().custom_fused_ar_rms(input, residual_inp, weight, eps)
