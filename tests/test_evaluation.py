@@ -113,7 +113,7 @@ def test_the_command(back_ends, only_local_tasks, tmp_path, monkeypatch, capsys)
 
 
 #: The tiny model follows each of these words with the next, and any other with all the `w` words, nearly evenly.
-SCRIPT = ["Q", "hm", ".", "so", "</think>", "four", "!", "again", "<end>", "five", "</s>"]
+SCRIPT = ["Q", "hm", ".", "so", "</think>", "four", "!", "a", "<end>", "five", "</s>"]
 WORDS = ["<unk>", "<s>", *SCRIPT, *(f"w{index}" for index in range(88))]
 TEMPLATE = (
     "<s>{% for m in messages %}{{ raise_exception('No system') if m.role == 'system' }}{{ m.content }} {% endfor %}"
