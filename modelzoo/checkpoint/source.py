@@ -3,6 +3,8 @@
 import json
 import logging
 import os
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,8 @@ CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 GENERATION_CONFIG = "generation_config.json"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+#: The prefix of the folder to which a save moves the files that it replaces.
+PREVIOUS = ".modelzoo-previous-"
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 TOKENIZER_FILES = (
     *VOCABULARIES,
@@ -85,6 +89,14 @@ class Source:
         names = " or ".join(_WEIGHTS[self._config])
         raise CheckpointError(f"'{self.name}' has no {names}.{self._if_on_hub()}")
 
+    def has_code(self, reference: str) -> bool:
+        """Whether the class that an `auto_map` names is beside the weights, or in another repository."""
+        if "--" in reference:
+            return True
+        name = f"{reference.partition('.')[0]}.py"
+        self._fetch([] if self._has(name) else [name])
+        return self._has(name)
+
     def _has(self, name: str) -> bool:
         _check_link(self.folder / name)
         return (self.folder / name).is_file()
@@ -94,15 +106,15 @@ class Source:
         for name in names:
             if not self._has(name):
                 raise CheckpointError(f"'{self.name}' has no {name}.{self._if_on_hub()}")
-            with (self.folder / name).open("rb") as file:
-                if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                    raise CheckpointError(f"{self.folder / name} is only a pointer: run `git lfs pull` there.")
+            check_not_pointer(self.folder / name)
         return [self.folder / name for name in names]
 
     def _if_on_hub(self) -> str:
         return " If the Hub has it, download it while online, with HF_HUB_OFFLINE unset." if self._on_hub else ""
 
     def _what_was_meant(self) -> str:
+        for previous in self.folder.glob(f"{PREVIOUS}*/{self._config}"):
+            return f" A save was killed while it replaced the files. Those that it had moved are in {previous.parent}."
         if (self.folder / ADAPTER_CONFIG).exists():
             base = read_json(self.folder / ADAPTER_CONFIG).get("base_model_name_or_path") or "its base model"
             return f" It is an adapter: load {base}, and pass this as adapter=."
@@ -115,17 +127,21 @@ class Source:
             self._download([self._config, *names], revision=self.folder.name)
 
     def _download(self, patterns: list[str], revision: str | None) -> Path:
+        download = partial(
+            snapshot_download, self.name, revision=revision, allow_patterns=patterns, tqdm_class=_DownloadBar
+        )
         try:
-            return Path(
-                snapshot_download(self.name, revision=revision, allow_patterns=patterns, tqdm_class=_DownloadBar)
-            )
+            return Path(download())
         except HFValidationError:
             raise CheckpointError(f"'{self.name}' is neither a folder nor a Hub id.") from None
-        except (RepositoryNotFoundError, RevisionNotFoundError, OSError) as error:
-            if (partial := getattr(error, "snapshot_path", None)) is None:
+        except Exception as error:  # Those of the HTTP and Xet clients share no base, and vary with the version.
+            if type(error).__name__ == "ProxyError":  # The one lost connection after which it does not try the cache.
+                with suppress(OSError):
+                    return Path(download(local_files_only=True))
+            if (incomplete := getattr(error, "snapshot_path", None)) is None:
                 raise CheckpointError(f"'{self.name}' {_why_not_downloaded(error, self.name, revision)}") from error
             logger.warning("Using the part of '%s' that is in the cache. %s", self.name, error)
-            return Path(partial)
+            return Path(incomplete)
 
 
 def _why_not_downloaded(error: Exception, name: str, revision: str | None) -> str:
@@ -137,8 +153,15 @@ def _why_not_downloaded(error: Exception, name: str, revision: str | None) -> st
         return "is neither a folder nor on the Hub. Check the spelling or, if it is private, run `hf auth login`."
     if isinstance(error.__cause__, OfflineModeIsEnabled):
         return "is neither a folder nor wholly in the cache, and HF_HUB_OFFLINE is set. Unset that to download it."
-    reason = str(error.__cause__ or error).strip().partition("\n")[0]
+    cause = error.__cause__ or error
+    reason = f"{type(cause).__name__}: {cause}".partition("\n")[0].strip(": ")
     return f"is not a folder, and could not be downloaded ({reason}). Check the name, the network and the disk."
+
+
+def check_not_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise CheckpointError(f"{path} is only a pointer: run `git lfs pull` there.")
 
 
 def _check_link(file: Path) -> None:
