@@ -5,7 +5,8 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,11 @@ from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors.torch import save_file
 from torch import Tensor
 
-from modelzoo.checkpoint.source import CONFIG, WEIGHTS_INDEX
+from modelzoo.checkpoint.locking import locked
+from modelzoo.checkpoint.source import CONFIG, PREVIOUS, WEIGHTS_INDEX
 
 _WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_STAGED = ".modelzoo-saving-"
 
 
 def write_checkpoint(
@@ -31,12 +34,13 @@ def write_checkpoint(
     )
     if split.is_sharded:
         documents = {**documents, WEIGHTS_INDEX: {"metadata": split.metadata, "weight_map": split.tensor_to_filename}}
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as scratch:
-        staged = Path(scratch)
+    with locked(folder), _staging(folder) as staged:
         for name, document in documents.items():
             (staged / name).write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
         for name, members in split.filename_to_tensors.items():
-            save_file({key: tensors[key].cpu().contiguous() for key in members}, staged / name, {"format": "pt"})
+            save_file(
+                _apart({key: tensors[key].cpu().contiguous() for key in members}), staged / name, {"format": "pt"}
+            )
             shutil.copymode(staged / CONFIG, staged / name)  # safetensors ignores the umask.
         for file in staged.iterdir():  # A power cut must not find the old files gone and the new ones unwritten.
             with file.open("r+b") as written:
@@ -44,11 +48,24 @@ def write_checkpoint(
         _swap_in(staged, folder)
 
 
+def _apart(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """safetensors refuses tensors that share memory."""
+    firsts = {tensor.data_ptr(): name for name, tensor in tensors.items()}
+    return {name: tensor if firsts[tensor.data_ptr()] == name else tensor.clone() for name, tensor in tensors.items()}
+
+
+@contextmanager
+def _staging(folder: Path) -> Iterator[Path]:
+    _remove(folder, _STAGED)  # A killed save's, which may be what fills the disk.
+    with tempfile.TemporaryDirectory(prefix=_STAGED, dir=folder) as scratch:
+        yield Path(scratch)
+
+
 def _swap_in(staged: Path, folder: Path) -> None:
     """Replace the old files with the staged ones by renaming, and undo it all if that is interrupted."""
     new = list(staged.iterdir())
     old = [file for file in folder.iterdir() if _WEIGHT_FILE.fullmatch(file.name) or (staged / file.name).exists()]
-    previous = Path(tempfile.mkdtemp(prefix=".previous-", dir=folder))
+    previous = Path(tempfile.mkdtemp(prefix=PREVIOUS, dir=folder))
     # The config leaves first and arrives last: even a killed process cannot leave a mixture that loads.
     moves = [(file, previous / file.name) for file in sorted(old, key=lambda file: file.name != CONFIG)]
     moves += [(file, folder / file.name) for file in sorted(new, key=lambda file: file.name == CONFIG)]
@@ -61,4 +78,9 @@ def _swap_in(staged: Path, folder: Path) -> None:
                 destination.rename(source)
         previous.rmdir()
         raise
-    shutil.rmtree(previous)
+    _remove(folder, PREVIOUS)
+
+
+def _remove(folder: Path, prefix: str) -> None:
+    for leftover in folder.glob(f"{prefix}*"):
+        shutil.rmtree(leftover, ignore_errors=True)  # On NFS, a file stays for as long as a reader has it open.
