@@ -4,15 +4,16 @@ import math
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
-from modelzoo.checkpoint.layout import Naming
+from modelzoo.checkpoint.layout import Naming, unwrapped
 from modelzoo.checkpoint.reading import StoredWeights, listing
 from modelzoo.checkpoint.source import ADAPTER_CONFIG, CheckpointError, Source, read_json
+from modelzoo.checkpoint.spelling import respelled
 
 #: Options that we apply, that only decide which tensors were saved, or that matter only in training. Any other that is
 #: switched on is refused, since a later peft may give it any meaning.
@@ -30,6 +31,7 @@ _CHOICES = {
     "init_lora_weights": (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora"),
 }
 _FACTOR = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.weight)?")
+_WRAPPERS = re.compile(r"^(module\.)?base_model\.model\.(module\.)?")
 _Shape = tuple[int, int]
 
 
@@ -54,24 +56,31 @@ class Adapter:
         _refuse_what_is_not_honoured(self._options)
         self._files = files.weight_files()
 
-    def read(self, naming: Naming, down_shape: _Shape) -> tuple[dict[str, Update], dict[str, Tensor]]:
+    def read(
+        self, naming: Naming, known: Collection[str], down_shape: _Shape
+    ) -> tuple[dict[str, Update], dict[str, Tensor]]:
         """The low-rank updates, and the tensors that it holds whole, by the weight's name.
 
-        `down_shape` is that of one expert's down projection.
+        `known` has the names that the model's tensors go by. `down_shape` is that of one expert's down projection.
         """
         factors: dict[str, dict[str, Tensor]] = defaultdict(dict)
         wholes = {}
-        for key, tensor in StoredWeights(self._files, Naming()).tensors():
-            name = key.removeprefix("base_model.model.")
-            if naming.ignores(name):
-                continue
+        for key, tensor in StoredWeights(self._files).tensors():
+            name = _WRAPPERS.sub("", unwrapped(key))
             if factor := _FACTOR.fullmatch(name):
                 factors[factor[1]][factor[2]] = tensor
             else:
-                wholes[naming.read_name(name.replace(".base_layer", ""))] = tensor
+                wholes[name.replace(".base_layer", "")] = tensor
+        factors = {name: found for name, found in factors.items() if _is_wanted(f"{name}.weight", naming, known)}
         if not factors:
             raise CheckpointError(f"The adapter in {self.folder} holds no LoRA tensors.")
-        return {naming.read_name(name): update for name, update in self._updates(factors, down_shape)}, wholes
+        updates = dict(self._updates(factors, down_shape))
+        keys = [*updates, *(key for key in wholes if _is_wanted(key, naming, known))]
+        names = dict(zip(keys, respelled(keys, known, naming, is_whole=False), strict=True))
+        return (
+            {names[key]: update for key, update in updates.items()},
+            {names[key]: tensor for key, tensor in wholes.items() if key in names},
+        )
 
     def copies(self, name: str) -> bool:
         """Whether peft trained a copy of this weight's module, which is then tied to no other."""
@@ -114,6 +123,10 @@ class Adapter:
         if not isinstance(value := next(found, self._options.get(default)), int | float):
             raise CheckpointError(f"The adapter's {default} must be a number, not {value!r}.")
         return value
+
+
+def _is_wanted(name: str, naming: Naming, known: Collection[str]) -> bool:
+    return name in known or not naming.ignores(name)
 
 
 def _refuse_what_is_not_honoured(options: Mapping[str, Any]) -> None:

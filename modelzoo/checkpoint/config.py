@@ -88,7 +88,7 @@ def _overridden(
     _check_names(config_class, current, overrides)
     changed = {aliases.get(name, name) for name in overrides}
     merged = {name: value for name, value in fields.items() if aliases.get(name, name) not in changed}
-    merged |= overrides
+    merged |= {name: value for name, value in overrides.items() if value or name != "auto_map"}  # It cannot be null.
 
     if merged.get("layer_types") and "layer_types" not in overrides:
         depth = overrides.get("num_hidden_layers", 0)
@@ -104,6 +104,7 @@ def _overridden(
 
 def _check_names(config_class: type[PreTrainedConfig], current: PreTrainedConfig, overrides: Mapping[str, Any]) -> None:
     known = {*vars(config_class()), *config_class.attribute_map, *(f.name for f in dataclasses.fields(config_class))}
+    known.add("auto_map")
     if rope := getattr(current, "rope_parameters", None):
         known |= {"head_dim", "rope_scaling", "rope_theta"}
         known |= {"rope_local_base_freq", "sliding_window_pattern"} if "sliding_attention" in rope else set()

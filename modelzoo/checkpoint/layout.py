@@ -7,7 +7,11 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from modelzoo.checkpoint.source import CheckpointError
 from modelzoo.layers import Packing, Split
+
+#: What `torch.compile`, FSDP and activation checkpointing put into the names of the modules that they wrap.
+_WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ class Piece(NamedTuple):
     def of(self, tensor: Tensor) -> Tensor:
         """A view with the stored tensor's shape."""
         view = tensor.detach()[self.place] if self.place else tensor.detach()
-        return view.T if self.transposed else view
+        return view.permute(tuple(reversed(range(view.ndim)))) if self.transposed else view
 
     def within(self, shard: Tensor, split: Split | None, rank: int) -> Iterator[tuple[tuple[slice, ...], Tensor]]:
         """The slices of the stored tensor that a rank holds, each with a view of where it goes in `shard`."""
@@ -69,10 +73,15 @@ class Piece(NamedTuple):
             yield kept[::-1] if self.transposed else kept, self._replace(place=tuple(target)).of(shard)
 
 
+def unwrapped(name: str) -> str:
+    """The name that a module or tensor had before PyTorch's wrappers were put around it."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
 def packings_of(model: nn.Module) -> dict[str, Packing]:
     """The packed layers and stacks of experts that the model's modules declare, by name."""
     return {
-        f"{owner_name}.{child}".lstrip("."): packing
+        unwrapped(f"{owner_name}.{child}").lstrip("."): packing
         for owner_name, owner in model.named_modules(remove_duplicate=False)
         for child, packing in vars(owner).get("packings", {}).items()
     }
@@ -93,31 +102,38 @@ def distinct_tensors(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str
 
 
 def checkpoint_layout(
-    tensors: Mapping[str, Tensor], packings: Mapping[str, Packing], naming: Naming, stored: Collection[str] = ()
+    tensors: Mapping[str, Tensor], packings: Mapping[str, Packing], naming: Naming, own: Collection[str] = ()
 ) -> dict[str, Piece]:
     """Each tensor that a checkpoint of `tensors` holds, by its name there.
 
-    A tensor whose own name is among `stored` is taken whole, as stacked experts and state dicts are.
+    A tensor whose name is among `own` keeps that name and is taken whole, as stacked experts and state dicts are.
     """
-    layout = {}
+    layout: dict[str, Piece] = {}
     for name, tensor in tensors.items():
         whole = Piece(name, (), tuple(tensor.shape))
-        if name in stored:
-            layout[name] = whole
-            continue
-        for piece_name, piece in _pieces(whole, packings if naming.splits_packed else {}):
-            saved_name = naming.saved_name(piece_name)
-            if re.search(naming.transposed, saved_name):
-                piece = piece._replace(shape=piece.shape[::-1], transposed=True)
-            layout[saved_name] = piece
+        for key, piece in [(unwrapped(name), whole)] if unwrapped(name) in own else _saved(whole, packings, naming):
+            if layout.setdefault(key, piece) is not piece:
+                raise CheckpointError(
+                    f"A checkpoint would hold both {layout[key].name} and {name} as {key}. Rename one of the modules, "
+                    "or change the family's naming."
+                )
     return layout
 
 
+def _saved(whole: Piece, packings: Mapping[str, Packing], naming: Naming) -> Iterator[tuple[str, Piece]]:
+    for name, piece in _pieces(whole, packings if naming.splits_packed else {}):
+        saved_name = naming.saved_name(name)
+        if re.search(naming.transposed, saved_name) and len(piece.shape) > 1:
+            piece = piece._replace(shape=piece.shape[::-1], transposed=True)
+        yield saved_name, piece
+
+
 def _pieces(whole: Piece, packings: Mapping[str, Packing]) -> Iterator[tuple[str, Piece]]:
-    owner, _, kind = whole.name.rpartition(".")
-    if whole.name in packings and whole.shape[1:2] == (packings[whole.name].width,):
+    name = unwrapped(whole.name)
+    owner, _, kind = name.rpartition(".")
+    if name in packings and whole.shape[1:2] == (packings[name].width,):
         for expert in range(whole.shape[0]):
-            for projection, rows in packings[whole.name].rows.items():
+            for projection, rows in packings[name].rows.items():
                 shape = (rows.stop - rows.start, *whole.shape[2:])
                 yield f"{owner}.{expert}.{projection}.weight", Piece(whole.name, (expert, rows), shape)
     elif kind in ("weight", "bias") and owner in packings and whole.shape[:1] == (packings[owner].width,):
@@ -125,7 +141,7 @@ def _pieces(whole: Piece, packings: Mapping[str, Packing]) -> Iterator[tuple[str
             shape = (rows.stop - rows.start, *whole.shape[1:])
             yield f"{owner.rpartition('.')[0]}.{projection}.{kind}".lstrip("."), Piece(whole.name, (rows,), shape)
     else:
-        yield whole.name, whole
+        yield name, whole
 
 
 def _substituted(substitutions: tuple[tuple[str, str], ...], name: str) -> str:

@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from modelzoo.checkpoint.layout import Naming, Piece
+from modelzoo.checkpoint.layout import Piece
 from modelzoo.checkpoint.source import CheckpointError
 from modelzoo.layers import Split
 
@@ -31,12 +31,14 @@ class _Header(NamedTuple):
 
 
 class StoredWeights:
-    """A checkpoint's tensors, under the names that `naming` saves them with."""
+    """A checkpoint's tensors, by name. `respell` turns the list of its keys into those names."""
 
-    def __init__(self, source: Sequence[Path] | Mapping[str, Tensor], naming: Naming) -> None:
+    def __init__(
+        self, source: Sequence[Path] | Mapping[str, Tensor], respell: Callable[[list[str]], list[str]] = list
+    ) -> None:
         self._headers: dict[str, _Header] = {}
-        for header in _headers(source):
-            name = naming.read_name(header.key)
+        headers = list(_headers(source))
+        for name, header in zip(respell([header.key for header in headers]), headers, strict=True):
             if name in self._headers:
                 raise CheckpointError(f"The checkpoint holds {name} twice.")
             self._headers[name] = header
@@ -44,6 +46,10 @@ class StoredWeights:
     @property
     def names(self) -> Collection[str]:
         return self._headers.keys()
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: header.shape for name, header in self._headers.items()}
 
     @property
     def dtype(self) -> torch.dtype | None:

@@ -1,8 +1,10 @@
 """`from_pretrained` and `from_config`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,12 +13,23 @@ from transformers import PreTrainedConfig
 from modelzoo.checkpoint import CheckpointError
 from modelzoo.checkpoint.adapter import Adapter
 from modelzoo.checkpoint.config import ConfigLike, parse_config, read_fields
+from modelzoo.checkpoint.generation import read_generation_config
+from modelzoo.checkpoint.locking import load_one_version
 from modelzoo.checkpoint.reading import StoredWeights, listing
-from modelzoo.checkpoint.source import GENERATION_CONFIG, Source, read_json
+from modelzoo.checkpoint.source import Source
+from modelzoo.checkpoint.spelling import respelled
 from modelzoo.layers.parallel import ParallelLayer
 from modelzoo.models.causal_lm import CausalLM
+from modelzoo.models.changes import record
 from modelzoo.models.config import DecoderConfig
-from modelzoo.models.matching import layout_of, load_into, match_weights, untied_if_stored_apart, without_storage
+from modelzoo.models.matching import (
+    known_names,
+    layout_of,
+    load_into,
+    match_weights,
+    untied_if_stored_apart,
+    without_storage,
+)
 from modelzoo.models.merging import Merge
 from modelzoo.models.parts import Parts, apply_parts
 from modelzoo.models.placement import Placement
@@ -58,18 +71,35 @@ def from_pretrained(
         mesh: split it between the ranks of this mesh instead, or of its dimension named "tp".
     """
     placement, dtype = Placement.of(device, tensor_parallel, expert_parallel, mesh), _read_dtype(dtype)
-    device = placement.device
-    checkpoint = Source(source, revision)
-    family, fields, saved_parts = _identify(checkpoint.folder)
-    source_config = parse_config(family.source_config_class, fields, overrides)
+    load = partial(_load, source, revision, placement, dtype, parts, overrides, adapter)
+    if not (folder := Path(source).expanduser()).is_dir():
+        return load()
+    return load_one_version(folder, load, repeats=placement.group is None)  # One rank cannot start again alone.
+
+
+def _load(
+    source: str | os.PathLike[str],
+    revision: str | None,
+    placement: Placement,
+    dtype: torch.dtype | None,
+    parts: Parts | None,
+    overrides: Mapping[str, Any] | None,
+    adapter: str | os.PathLike[str] | None,
+) -> CausalLM:
+    device, checkpoint = placement.device, Source(source, revision)
+    family, fields, saved_parts = _identify(checkpoint.folder, overrides, checkpoint.has_code)
+    source_config = parse_config(family.source_config_class, family.text_fields(fields), overrides)
     config = family.read_config(source_config)
     lora = None if adapter is None else Adapter(adapter)  # Before the checkpoint's weights are downloaded.
-    stored = None if device.type == "meta" else StoredWeights(checkpoint.weight_files(), family.naming)
+    known = known_names(stock := without_storage(family, config), stock)
+    stored = None
+    if device.type != "meta":
+        stored = StoredWeights(checkpoint.weight_files(), lambda keys: respelled(keys, known, family.naming))
     dtype = dtype or _read_dtype(source_config.dtype) or (stored and stored.dtype) or torch.get_default_dtype()
     # An override that ties the two is honoured, and drops the stored head.
     if stored and "tie_word_embeddings" not in (overrides or {}):
         config = untied_if_stored_apart(config, stored, family.naming)
-    merge = None if lora is None else Merge(lora, family.naming, config)
+    merge = None if lora is None else Merge(lora, family.naming, known, config)
     if merge and stored:
         changes = merge.edit_vocabulary(stored, config.tie_word_embeddings)
         config = replace(config, **changes)
@@ -78,10 +108,8 @@ def from_pretrained(
     model = _assemble(family, config, source_config, placement, dtype, parts, saved_parts)
     assert model.origin is not None
     model.origin = replace(model.origin, folder=checkpoint.folder, adapter=lora.folder if lora else None)
-    if (checkpoint.folder / GENERATION_CONFIG).exists():
-        model.generation_config |= read_json(checkpoint.folder / GENERATION_CONFIG)
-    if overrides and "eos_token_id" in overrides:
-        model.generation_config["eos_token_id"] = overrides["eos_token_id"]
+    folders = [checkpoint.folder, lora.folder] if lora else [checkpoint.folder]
+    model.generation_config = read_generation_config(source_config, fields, overrides, folders)
     if stored:
         _fill(model, stored, merge, _as_published(family, fields) if overrides else None, device)
     return model.eval()
@@ -105,21 +133,25 @@ def from_config(
     """
     placement = Placement.of(device, tensor_parallel, expert_parallel, mesh)
     device = placement.device
-    family, fields, saved_parts = _identify(config)
-    source_config = parse_config(family.source_config_class, fields, overrides)
+    family, fields, saved_parts = _identify(config, overrides)
+    source_config = parse_config(family.source_config_class, family.text_fields(fields), overrides)
     dtype = _read_dtype(dtype) or _read_dtype(source_config.dtype) or torch.get_default_dtype()
     model = _assemble(family, family.read_config(source_config), source_config, placement, dtype, parts, saved_parts)
+    folders = [Path(config).expanduser()] if isinstance(config, str | os.PathLike) else []
+    model.generation_config = read_generation_config(source_config, fields, overrides, folders)
     if device.type != "meta":
         allocate(model, device)
         _initialize(model)
     return model.eval()
 
 
-def _identify(config: ConfigLike) -> tuple[type[CausalLM], dict[str, Any], dict[str, str]]:
-    """The config's family, the fields of its language model, and the parts that it was saved with."""
+def _identify(
+    config: ConfigLike, overrides: Mapping[str, Any] | None, has_code: Callable[[str], bool] | None = None
+) -> tuple[type[CausalLM], dict[str, Any], dict[str, str]]:
+    """The config's family, its fields, and the parts that it was saved with."""
     fields, saved_parts = read_fields(config)
-    family = family_for(fields)
-    return family, family.text_fields(fields), saved_parts
+    vouched = {name: value for name, value in (overrides or {}).items() if name in ("architectures", "auto_map")}
+    return family_for(fields | vouched, has_code), fields, saved_parts
 
 
 def _read_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
@@ -156,15 +188,14 @@ def _assemble(
         ranks.agree(group, "the model's tensors, dtype or parts", (shapes, dtype, by_expert, model.sharding.kept_whole))
     if absent := [f"{name} was a {part}" for name, part in saved_parts.items() if name not in replaced]:
         raise CheckpointError(f"This model was saved with custom parts; pass them again as parts=. {listing(absent)}.")
-    model.origin = Origin(source_config, replaced)
-    tokens = {name: getattr(source_config, name, None) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
-    model.generation_config = {name: token for name, token in tokens.items() if token is not None}
+    model.origin = Origin(source_config, replaced, record(model))
     return model
 
 
-def _as_published(family: type[CausalLM], fields: Mapping[str, Any]) -> CausalLM | None:
+def _as_published(family: type[CausalLM], fields: dict[str, Any]) -> CausalLM | None:
     try:
-        return without_storage(family, family.read_config(parse_config(family.source_config_class, fields)))
+        source_config = parse_config(family.source_config_class, family.text_fields(fields))
+        return without_storage(family, family.read_config(source_config))
     except ValueError:  # The overrides may be what makes the config acceptable.
         return None
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -11,9 +12,11 @@ import torch
 from torch import Tensor
 
 from modelzoo.checkpoint import CheckpointError
-from modelzoo.checkpoint.layout import Naming, Piece, checkpoint_layout, distinct_tensors, packings_of
+from modelzoo.checkpoint.layout import Naming, Piece, checkpoint_layout, distinct_tensors, packings_of, unwrapped
 from modelzoo.checkpoint.reading import StoredWeights, listing
+from modelzoo.checkpoint.spelling import respelled
 from modelzoo.models.config import DecoderConfig
+from modelzoo.models.gathering import built_class
 from modelzoo.models.parts import is_within
 from modelzoo.models.sharding import splits_of
 
@@ -23,6 +26,9 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 VOCABULARY_WEIGHTS = ("lm_head.weight", "model.embed_tokens.weight")
+#: As trainers for reinforcement learning save it beside a policy. A classifier's `score` is not one.
+_VALUE_HEAD = re.compile(r"(\w+\.)?(v_head|value_head)\.")
+_INDEX = re.compile(r"(?<=\.)\d+\.")
 
 
 def without_storage(family: type[CausalLM], config: DecoderConfig) -> CausalLM:
@@ -41,13 +47,20 @@ def untied_if_stored_apart(config: DecoderConfig, stored: StoredWeights, naming:
     return replace(config, tie_word_embeddings=False)
 
 
+def known_names(model: CausalLM, stock: CausalLM) -> set[str]:
+    """Every name that one of the model's tensors may be stored under."""
+    tensors = model.state_dict()
+    return {*map(unwrapped, tensors), *layout_of(model, tensors, stock)}
+
+
 def match_weights(stored: StoredWeights, model: CausalLM, published: CausalLM | None) -> dict[str, Piece]:
     """Where in `model` each stored tensor goes. `published` is the model as it would be without overrides, if any."""
     stock = without_storage(type(model), model.config)
-    published_layout = stock_layout = layout_of(stock, stock.state_dict(), stock, stored.names)
+    own, _ = own_names(stored.shapes, model, stock)  # Where nothing tells, a folder is as `save_pretrained` writes it.
+    published_layout = stock_layout = layout_of(stock, stock.state_dict(), stock, own)
     if published is not None:
-        published_layout = layout_of(published, published.state_dict(), published, stored.names)
-    layout, copies = _locate(stored, model, stock)
+        published_layout = layout_of(published, published.state_dict(), published, own)
+    layout, copies = _locate(stored, model, stock, own)
 
     absent = [name for name in layout if name not in stored.names]
     unused = _unused(stored, model, {*layout, *copies})
@@ -73,9 +86,29 @@ def match_weights(stored: StoredWeights, model: CausalLM, published: CausalLM | 
     return layout
 
 
-def replace_weights(model: CausalLM, weights: Mapping[str, Tensor], *, partial: bool) -> None:
-    stored = StoredWeights(weights, model.naming)
-    layout, copies = _locate(stored, model, without_storage(type(model), model.config))
+def replace_weights(
+    model: CausalLM,
+    weights: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]],
+    *,
+    partial: bool,
+    own: Collection[str] | None = None,
+) -> None:
+    """`own` is what `own_names` gives, if that is known."""
+    stock, tensors = without_storage(built_class(model), model.config), dict(weights)
+    # A state dict lists the modules that it came from.
+    modules = {*map(unwrapped, getattr(weights, "_metadata", ()))}
+    if modules == {unwrapped(name) for name, _ in model.named_modules(remove_duplicate=False)}:
+        own = {*map(unwrapped, model.state_dict())}
+    known = known_names(model, stock)
+    stored = StoredWeights(tensors, lambda keys: respelled(keys, known, model.naming, is_whole=not partial))
+    if own is None:
+        own, doubtful = own_names(stored.shapes, model, stock)
+        if doubtful:
+            raise CheckpointError(
+                f"These names mean one thing in the model and another in its checkpoints: {listing(doubtful)}. Pass "
+                "the model's own tensors to load_state_dict, or a checkpoint to from_pretrained."
+            )
+    layout, copies = _locate(stored, model, stock, own)
     if extra := _unused(stored, model, {*layout, *copies}):
         raise CheckpointError(f"The model has no place for these tensors: {listing(extra)}.")
     if not partial and (missing := [name for name in layout if name not in stored.names]):
@@ -93,30 +126,58 @@ def load_into(model: CausalLM, stored: StoredWeights, layout: Mapping[str, Piece
 
 
 def _unused(stored: StoredWeights, model: CausalLM, placed: Collection[str]) -> list[str]:
-    return [name for name in stored.names if name not in placed and not model.naming.ignores(name)]
+    unplaced = [name for name in stored.names if name not in placed and not model.naming.ignores(name)]
+    if value_head := list(filter(_VALUE_HEAD.match, unplaced)):
+        logger.warning("Not loaded, since a language model has no value head: %s.", listing(value_head))
+    return [name for name in unplaced if name not in value_head]
+
+
+def own_names(
+    shapes: Mapping[str, tuple[int, ...] | None], model: CausalLM, stock: CausalLM
+) -> tuple[set[str], list[str]]:
+    """The names to read as the model's own and not as its checkpoints', and those for which nothing tells.
+
+    A `Naming` may give one of the model's names to another tensor, or to its transpose. Then the other names and the
+    shapes show which of the two is meant.
+    """
+    tensors = model.state_dict()
+    saved, own = layout_of(model, tensors, stock), layout_of(model, tensors, stock, {*map(unwrapped, tensors)})
+    contested = [name for name in shapes if name in saved and name in own and saved[name] != own[name]]
+    fit_saved, fit_own = (
+        {name for name, shape in shapes.items() if name in layout and shape in (None, layout[name].shape)}
+        for layout in (saved, own)
+    )
+    if contested and fit_own > fit_saved:
+        return {*own, *shapes}, []
+    # A layer that an override has dropped is stored as the others are.
+    kinds = {_INDEX.sub("", name) for name in contested}
+    uncontested = {name for name in shapes if name not in saved and not (kinds and _INDEX.sub("", name) in kinds)}
+    return uncontested, contested if fit_own == fit_saved else []
 
 
 def layout_of(
-    model: CausalLM, tensors: Mapping[str, Tensor], stock: CausalLM, stored: Collection[str] = ()
+    model: CausalLM, tensors: Mapping[str, Tensor], stock: CausalLM, own: Collection[str] = ()
 ) -> dict[str, Piece]:
     """The checkpoint layout of `model`'s `tensors`, as if whole. A part need not repeat the packings of `stock`."""
     if model.sharding is None:
-        return checkpoint_layout(tensors, packings_of(stock) | packings_of(model), model.naming, stored)
+        return checkpoint_layout(tensors, packings_of(stock) | packings_of(model), model.naming, own)
     wholes = {
         name: torch.empty(split.resized(tensors[name], split.length), device="meta")
         for name, split in splits_of(model).items()
         if name in tensors
     }
-    return checkpoint_layout({**tensors, **wholes}, packings_of(stock) | model.sharding.packings, model.naming, stored)
+    return checkpoint_layout({**tensors, **wholes}, packings_of(stock) | model.sharding.packings, model.naming, own)
 
 
-def _locate(stored: StoredWeights, model: CausalLM, stock: CausalLM) -> tuple[dict[str, Piece], dict[str, str]]:
+def _locate(
+    stored: StoredWeights, model: CausalLM, stock: CausalLM, own: Collection[str]
+) -> tuple[dict[str, Piece], dict[str, str]]:
     """The model's layout, and for each stored tensor that only repeats a shared one, the name that is loaded."""
     tensors, aliases = distinct_tensors(model)
-    layout = layout_of(model, tensors, stock, stored.names)
+    layout = layout_of(model, tensors, stock, own)
     copies = {}
     for alias, first in aliases.items():
-        originals, repeats = (layout_of(model, {name: tensors[first]}, stock, stored.names) for name in (first, alias))
+        originals, repeats = (layout_of(model, {name: tensors[first]}, stock, own) for name in (first, alias))
         for original, (repeat, piece) in zip(originals, repeats.items(), strict=False):
             if repeat in stored.names and original in stored.names:
                 copies[repeat] = original

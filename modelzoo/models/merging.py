@@ -1,7 +1,7 @@
 """Merging a LoRA adapter into a model's own weights, however those are packed or split."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +14,14 @@ from modelzoo.checkpoint.layout import Naming, Piece
 from modelzoo.checkpoint.reading import StoredWeights, listing
 from modelzoo.models.causal_lm import CausalLM
 from modelzoo.models.config import DecoderConfig
-from modelzoo.models.matching import VOCABULARY_WEIGHTS, layout_of, replace_weights, without_storage
+from modelzoo.models.matching import (
+    VOCABULARY_WEIGHTS,
+    known_names,
+    layout_of,
+    own_names,
+    replace_weights,
+    without_storage,
+)
 from modelzoo.models.sharding import splits_of
 from modelzoo.platforms.collectives import sum_into
 
@@ -27,11 +34,12 @@ _SLICE = 1 << 24
 class Merge:
     """An adapter's tensors, matched to a model before its weights are read and merged afterwards."""
 
-    def __init__(self, adapter: Adapter, naming: Naming, config: DecoderConfig) -> None:
+    def __init__(self, adapter: Adapter, naming: Naming, known: Collection[str], config: DecoderConfig) -> None:
         self._adapter = adapter
         experts_width = getattr(config, "moe_intermediate_size", config.intermediate_size)
-        self._updates, self._wholes = adapter.read(naming, (config.hidden_size, experts_width))
+        self._updates, self._wholes = adapter.read(naming, known, (config.hidden_size, experts_width))
         self._pieces: dict[str, Piece] = {}
+        self._own: set[str] = set()
         #: The saved name of the head and of the embedding, under each name that an adapter may use.
         self._vocabulary = {
             name: naming.saved_name(own) for own in VOCABULARY_WEIGHTS for name in (own, naming.saved_name(own))
@@ -54,10 +62,18 @@ class Merge:
 
     def match(self, model: CausalLM, published: CausalLM | None) -> None:
         """`published` is the model as it would be without overrides, if any."""
-        names = {*self._updates, *self._wholes}
-        self._pieces = layout_of(model, model.state_dict(), without_storage(type(model), model.config), names)
+        shapes = dict.fromkeys(self._updates) | {name: tuple(whole.shape) for name, whole in self._wholes.items()}
+        names, stock = set(shapes), without_storage(type(model), model.config)
+        self._own, doubtful = own_names(shapes, model, stock)
+        self._pieces = layout_of(model, model.state_dict(), stock, self._own)
+        # An update is [outputs, inputs] however its weight is stored.
+        if doubtful := [name for name in doubtful if name in self._wholes or self._pieces[name][:2] != (name, ())]:
+            raise CheckpointError(
+                f"The adapter's names mean one thing in the model and another in its checkpoints: {listing(doubtful)}. "
+                "Load the checkpoint that peft's merge_and_unload() saves."
+            )
         if lost := sorted(names - self._pieces.keys()):
-            if published is None or set(lost) - layout_of(published, published.state_dict(), published, names).keys():
+            if published is None or set(lost) - known_names(published, published):
                 raise CheckpointError(f"The adapter is for another model. This one has no {listing(lost)}.")
             logger.warning("Not merged, since overrides or parts leave no place for them: %s.", listing(lost))
         for name in lost:
@@ -74,7 +90,7 @@ class Merge:
     @torch.no_grad()
     def apply(self, model: CausalLM) -> None:
         if self._wholes:
-            replace_weights(model, self._wholes, partial=True)
+            replace_weights(model, self._wholes, partial=True, own=self._own)
         tensors, splits = model.state_dict(), splits_of(model)
         group = None if model.sharding is None else model.sharding.group
         for piece, update in self._matrices():

@@ -3,8 +3,10 @@
 import json
 import os
 import shutil
+import sys
 import threading
 from functools import partial
+from unittest import mock
 
 import huggingface_hub
 import pytest
@@ -17,7 +19,7 @@ from modelzoo.checkpoint import CheckpointError, source
 from modelzoo.checkpoint.tokenizer import byte_tokenizer
 from tests.models.hub import COMMIT, Hub
 from tests.models.test_adapters import EVERY_LINEAR, assert_same_logits, save_adapter
-from tests.models.test_checkpoints import logits
+from tests.models.test_checkpoints import edit_json, logits
 from tests.support import reference
 
 
@@ -173,3 +175,29 @@ class TestTheHub:
             CheckpointError, match=r"is gated: accept its terms at .*owner/tiny, then run `hf auth login`"
         ):
             modelzoo.from_pretrained("owner/tiny")
+
+    @pytest.fixture
+    def fail_with(self, monkeypatch):
+        """Makes the Hub's HTTP client, whichever that is, raise its error of this name."""
+        client = huggingface_hub.get_session()
+        library = sys.modules[type(client).__module__.partition(".")[0]]
+        return lambda name: monkeypatch.setattr(client, "send", mock.Mock(side_effect=getattr(library, name)("why")))
+
+    @pytest.mark.parametrize("name", ["ProxyError", "TooManyRedirects", "DecodingError", "InvalidURL"])
+    def test_the_http_clients_errors(self, hub, fail_with, name):
+        fail_with(name)
+        with pytest.raises(CheckpointError, match=rf"'owner/tiny' .* could not be downloaded \({name}: why\)"):
+            modelzoo.from_pretrained("owner/tiny")
+
+    def test_the_cache_serves_when_a_proxy_refuses(self, hub, tiny, fail_with):
+        modelzoo.from_pretrained("owner/tiny")
+        fail_with("ProxyError")
+        assert torch.equal(logits(modelzoo.from_pretrained("owner/tiny")), logits(tiny))
+
+    def test_a_repository_with_its_own_code(self, hub):
+        repository = hub.root / "owner" / "tiny"
+        (repository / "own.py").write_text("raise SystemExit")
+        edit_json(repository / "config.json", auto_map={"AutoModelForCausalLM": "own.LlamaForCausalLM"})
+        with pytest.raises(CheckpointError, match="its own code"):
+            modelzoo.from_pretrained("owner/tiny")
+        assert "model.safetensors" not in hub.downloaded
