@@ -15,17 +15,10 @@ from modelzoo.platforms.invariance import invariant_kernels
 from modelzoo.platforms.selection import switches
 from modelzoo.runtime import protocol
 from modelzoo.runtime.block_pool import Limits
+from modelzoo.runtime.chat import Conversation, is_conversation, with_ending
 from modelzoo.runtime.generating import GenerationLoop, GenerationRequest, seed_for
-from modelzoo.runtime.options import Options, Sampling, integer, number, report_unapplied, resolve
-from modelzoo.runtime.prompts import (
-    Conversation,
-    Prompt,
-    PromptEncoder,
-    PromptError,
-    Tokens,
-    check_count,
-    is_conversation,
-)
+from modelzoo.runtime.options import Options, Sampling, integer, listed, number, report_unapplied, resolve
+from modelzoo.runtime.prompts import Prompt, PromptEncoder, PromptError, Tokens, check_count
 from modelzoo.runtime.results import Collector, Generation, OnResult, Score, TextChunk
 from modelzoo.runtime.scoring import ScoringRequest, run_scoring, with_twins_joined
 from modelzoo.runtime.text import Detokenizer, GrowingText
@@ -66,7 +59,7 @@ class Engine:
         origin = getattr(model, "origin", None)
         if tokenizer is None and isinstance(origin, Origin):
             tokenizer = origin.tokenizer()
-        self._model = model
+        self._model, self._tokenizer = model, tokenizer
         report_unapplied(self._defaults)
         platform = platform_for(device := next(model.parameters()).device)
         if batch_invariant:
@@ -82,7 +75,7 @@ class Engine:
             protocol.context_length_of(model),
         )
         self.progress = progress
-        self._encoder = PromptEncoder(tokenizer, protocol.vocab_size_of(model), limits.context_length)
+        protocol.vocab_size_of(model)  # For its error.
         self._detokenizer = None if tokenizer is None else Detokenizer(tokenizer)
         self._workspace = Workspace(model, limits, keep_prefix_cache, batch_invariant)
 
@@ -98,7 +91,7 @@ class Engine:
 
     @property
     def tokenizer(self) -> Any:
-        return self._encoder.tokenizer
+        return self._tokenizer
 
     def generate(
         self,
@@ -125,22 +118,26 @@ class Engine:
     ) -> list[Generation]:
         """Answer one conversation or many, through the tokenizer's chat template."""
         prompts = self._encoder.conversations(messages, template_arguments)
-        return self._generate(prompts, n, options, on_result, continues=False)
+        return self._generate(prompts, n, options, on_result, continues=_continues(template_arguments))
 
     def stream(
         self,
         prompt: Prompt | Conversation,
         *,
+        n: int = 1,
         template_arguments: Mapping[str, Any] | None = None,
         **options: Unpack[Options],
     ) -> Iterator[TextChunk]:
         """Yield a chunk per token for one prompt or conversation. Joined, they are what `generate` or `chat` gives."""
+        if integer("n", n, 1) > 1:
+            raise ValueError(f"A stream is one answer, and n is {n}. Use generate or chat for several.")
         given: Any = prompt
         chats = is_conversation(prompt)
         prompts = self._encoder.conversations(given, template_arguments) if chats else self._encoder.prompts([given])
+        continues = not chats or _continues(template_arguments)
         sampling = resolve(options, self._defaults, 1)
         (request,) = self._workspace.in_turn(
-            lambda: self._requests(prompts, 1, sampling, continues=not chats, streaming=True)
+            lambda: self._requests(prompts, 1, sampling, continues=continues, streaming=True)
         )
         return self._stream(request, sampling)
 
@@ -171,7 +168,16 @@ class Engine:
 
     @property
     def _defaults(self) -> Mapping[str, Any]:
-        return getattr(self._model, "generation_config", None) or {}
+        """The model's. A fine-tune often changes its end token in the tokenizer alone."""
+        defaults = getattr(self._model, "generation_config", None) or {}
+        ends = [*listed(defaults.get("eos_token_id")), getattr(self._tokenizer, "eos_token_id", None)]
+        return {**defaults, "eos_token_id": [token for token in ends if token is not None]}
+
+    @property
+    def _encoder(self) -> PromptEncoder:
+        """For the model as it is now, whose vocabulary may have changed."""
+        sizes = protocol.vocab_size_of(self._model), protocol.context_length_of(self._model)
+        return PromptEncoder(self._tokenizer, *sizes, self._defaults)
 
     def _score(
         self, texts: list[tuple[Tokens, int]], on_result: OnResult[Score] | None, has_endings: bool
@@ -201,7 +207,7 @@ class Engine:
 
         def work() -> list[Generation]:
             requests = self._requests(prompts, n, sampling, continues=continues, streaming=False)
-            results = Collector(requests, lambda request: self._result(request, continues), on_result)
+            results = Collector(requests, lambda request: self._result(request, sampling, continues), on_result)
             loop = GenerationLoop(self._workspace.runner, self._workspace.start(requests), sampling)
             with self._progress_bar("Generating", sum(each.max_length - each.length for each in requests)) as bar:
                 while advanced := loop.advance():
@@ -239,7 +245,8 @@ class Engine:
                 prompt_length=len(prompt),
                 max_length=max_length,
                 seed=seed_for(seed, prompt, sample) if sampling.rules.temperature else 0,
-                text=None if detokenizer is None else GrowingText(detokenizer, sampling.stop, continues=continues),
+                text=detokenizer
+                and GrowingText(detokenizer, sampling.stop, **self._style(prompt, sampling, continues)),
             )
             for prompt, max_length, seed in zip(prompts, max_lengths, sampling.seeds, strict=True)
             for sample in range(n)
@@ -264,16 +271,26 @@ class Engine:
                 raise PromptError("Prompt", index, f"{problem} the cache holds {capacity} at most. {advice}")
         return [min(length + new_tokens, capacity) for length, new_tokens in requests]
 
-    def _result(self, request: GenerationRequest, continues: bool) -> Generation:
+    def _style(self, prompt: Tokens, sampling: Sampling, continues: bool) -> dict[str, Any]:
+        """How the tokens after `prompt` become text."""
+        assert self._detokenizer is not None
+        lead = self._detokenizer.lead_of(prompt)
+        return {"continues": continues, "lead": lead, "skip_special_tokens": sampling.skip_special_tokens}
+
+    def _result(self, request: GenerationRequest, sampling: Sampling, continues: bool) -> Generation:
         tokens, text = request.new_tokens, None
         if request.text is not None:
             text = request.text.text
         elif self._detokenizer is not None:
-            text = self._detokenizer.decode(
-                tokens[:-1] if request.finish_reason == "stop" else tokens, continues=continues
-            )
+            style = self._style(request.tokens[: request.prompt_length], sampling, continues)
+            text = self._detokenizer.decode(tokens[:-1] if request.finish_reason == "stop" else tokens, **style)
         return Generation(tokens, text, request.finish_reason or "length", request.logprobs)
 
     def _progress_bar(self, label: str, total: int) -> tqdm:
         shows = self.progress and self._workspace.peers.is_first
         return tqdm(total=total, desc=label, unit="tok", delay=2, leave=False, disable=None if shows else True)
+
+
+def _continues(template_arguments: Mapping[str, Any] | None) -> bool:
+    """Whether the answer goes on from the conversation's last text, as opposed to starting a message."""
+    return not with_ending(template_arguments)["add_generation_prompt"]

@@ -72,8 +72,8 @@ class GenerationLoop:
         request.tokens.append(token)
         request.logprobs.append(logprob)
         stops = token in self._sampling.stop_token_ids
-        if request.text is not None and not stops:
-            request.text.add(token)
-            stops = request.text.stopped
+        if request.text is not None:
+            request.text.add(token, is_stop_token=stops)
+            stops = stops or request.text.stopped
         if stops or len(request.tokens) == request.max_length:
             request.finish_reason = "stop" if stops else "length"

@@ -45,6 +45,8 @@ class Options(TypedDict, total=False):
     #: In addition to the checkpoint's end-of-sequence tokens.
     stop_token_ids: int | Sequence[int] | None
     ignore_eos: bool
+    #: Whether the text leaves special tokens out.
+    skip_special_tokens: bool | None
     #: One value, or one per prompt.
     seed: int | Sequence[int | None] | None
 
@@ -66,9 +68,12 @@ class Sampling:
     rules: Rules
     stop: tuple[str, ...]
     stop_token_ids: frozenset[int]
+    skip_special_tokens: bool
 
 
 def resolve(options: Options, defaults: Mapping[str, Any], num_prompts: int) -> Sampling:
+    if "attention_mask" in options:
+        raise TypeError("attention_mask is no option. Pass the tokenizer's whole output as the prompts.")
     if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(f"Unknown option '{min(unknown)}'. The options are: {', '.join(Options.__annotations__)}.")
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
@@ -76,10 +81,10 @@ def resolve(options: Options, defaults: Mapping[str, Any], num_prompts: int) -> 
     # Asking for a filter means asking to sample, even where the checkpoint's default is greedy.
     samples = defaults.get("do_sample") or given.keys() & {"temperature", "top_k", "top_p", "min_p"}
 
-    stop = tuple(_listed(values.get("stop", values.get("stop_strings", ()))))
+    stop = tuple(listed(values.get("stop", values.get("stop_strings", ()))))
     if not all(isinstance(text, str) and text for text in stop):
         raise ValueError(f"stop must be a non-empty string or a list of them, not {options.get('stop')!r}.")
-    eos = [] if given.get("ignore_eos") else _listed(values.get("eos_token_id", ()))
+    eos = [] if flag("ignore_eos", given.get("ignore_eos", False)) else listed(values.get("eos_token_id", ()))
     limits = _per_prompt("max_new_tokens", values.get("max_new_tokens", DEFAULT_MAX_NEW_TOKENS), num_prompts)
     seeds = _per_prompt("seed", given.get("seed"), num_prompts)
     return Sampling(
@@ -94,8 +99,9 @@ def resolve(options: Options, defaults: Mapping[str, Any], num_prompts: int) -> 
         ),
         stop=stop,
         stop_token_ids=frozenset(
-            integer("stop_token_ids", token, 0) for token in _listed(given.get("stop_token_ids", ()))
+            integer("stop_token_ids", token, 0) for token in listed(given.get("stop_token_ids", ()))
         ).union(eos),
+        skip_special_tokens=flag("skip_special_tokens", given.get("skip_special_tokens", True)),
     )
 
 
@@ -119,11 +125,17 @@ def number(name: str, value: Any, minimum: float, maximum: float = math.inf) -> 
     return float(value)
 
 
+def flag(name: str, value: Any) -> bool:
+    if value not in (True, False):  # Any text would count as true.
+        raise ValueError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
 def _is_list(value: Any) -> bool:
     return hasattr(value, "__len__") and not isinstance(value, str)
 
 
-def _listed(value: Any) -> list[Any]:
+def listed(value: Any) -> list[Any]:
     return list(value) if _is_list(value) else [value]
 
 

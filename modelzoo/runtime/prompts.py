@@ -9,12 +9,13 @@ from numbers import Integral
 from typing import Any, TypeAlias
 
 import numpy as np
-from jinja2 import TemplateError
 
+from modelzoo.runtime.chat import Conversation, is_conversation, render, with_ending
+from modelzoo.runtime.padding import PaddingDetector, without_padding
 from modelzoo.runtime.protocol import MAX_TOKENS
 
-Prompt = str | Sequence[int]
-Conversation = Sequence[Mapping[str, Any]]
+#: Text, token ids, or a tokenizer's output.
+Prompt = str | Sequence[int] | Mapping[str, Any]
 #: Checked ids. Unlike a list, an array is copied into a step without a look at each item.
 Tokens: TypeAlias = "array[int]"
 
@@ -36,22 +37,17 @@ class PromptError(ValueError, TypeError):
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Any, vocab_size: int, context_length: int) -> None:
+    def __init__(
+        self, tokenizer: Any, vocab_size: int, context_length: int, generation_config: Mapping[str, Any] | None = None
+    ) -> None:
         self.tokenizer = tokenizer
         self.vocab_size = vocab_size
         self._context_length = context_length
+        self._generation_config = generation_config or {}
 
     def prompts(self, prompts: Prompt | Iterable[Prompt]) -> list[Tokens]:
-        """One prompt or many. Text gets the tokenizer's special tokens."""
-        listed = self._screened(as_batch(prompts), "Prompt")
-        texts = iter(self._tokenize([prompt for prompt in listed if isinstance(prompt, str) and prompt], special=True))
-        encoded = []
-        for index, prompt in enumerate(listed):
-            ids = self._checked(next(texts) if isinstance(prompt, str) and prompt else prompt, "Prompt", index)
-            if not ids:
-                raise PromptError("Prompt", index, "is empty.")
-            encoded.append(ids)
-        return encoded
+        """One prompt or many. Text gets the tokens that the tokenizer puts before a text, such as BOS."""
+        return self._encoded(self._listed(prompts, "Prompt"))
 
     def conversations(
         self, messages: Conversation | Sequence[Conversation], template_arguments: Mapping[str, Any] | None = None
@@ -60,24 +56,21 @@ class PromptEncoder:
         if not getattr(self.tokenizer, "chat_template", None):
             raise ValueError("Chat needs a tokenizer with a chat template. For a base model, use generate.")
         conversations = [messages] if is_conversation(messages) or not messages else as_batch(messages)
-        arguments = {"add_generation_prompt": True, **(template_arguments or {})}
-        texts = []
+        arguments, texts = with_ending(template_arguments), []
         for index, conversation in enumerate(conversations):
-            if not is_conversation(conversation) or not all(map(_is_message, conversation)):
-                raise PromptError("Conversation", index, "must be a non-empty list of {'role': ..., 'content': ...}.")
             try:
-                texts.append(self.tokenizer.apply_chat_template(list(conversation), tokenize=False, **arguments))
-            except (TemplateError, TypeError) as error:
-                raise PromptError("Conversation", index, f"was refused by the chat template: {error}") from error
+                texts.append(render(self.tokenizer, conversation, arguments))
+            except ValueError as error:
+                raise PromptError("Conversation", index, str(error)) from error.__cause__
         # The template has already written BOS and its kind.
-        return self.prompts(self._tokenize(self._screened(texts, "Conversation"), special=False))
+        return self._encoded(self._tokenize(self._screened(texts, "Conversation"), special=False))
 
     def pairs(
         self, prompts: Prompt | Iterable[Prompt], continuations: Prompt | Iterable[Prompt]
     ) -> list[tuple[Tokens, Tokens]]:
         """The ids of each prompt and of its continuation. A single prompt serves every continuation."""
-        listed, endings = as_batch(prompts), self._screened(as_batch(continuations), "Continuation")
-        encoded = self.prompts(listed)
+        listed, endings = self._listed(prompts, "Prompt"), self._listed(continuations, "Continuation")
+        encoded = self._encoded(listed)
         if len(listed) == 1:
             listed, encoded = listed * len(endings), encoded * len(endings)
         if len(listed) != len(endings):
@@ -89,6 +82,30 @@ class PromptEncoder:
                 ids = self._checked(context, "Prompt", index)
             pairs.append((ids, self._checked(ending, "Continuation", index)))
         return pairs
+
+    def _listed(self, prompts: Any, subject: str) -> list[Any]:
+        """Each prompt as text or as ids, without padding."""
+        if isinstance(prompts, Mapping) and "input_ids" in prompts:
+            if prompts.get("attention_mask") is not None:
+                return without_padding(prompts)
+            prompts = prompts["input_ids"]
+        listed = list(map(_only_row, as_batch(prompts)))
+        if not _is_flat(prompts):
+            detector = PaddingDetector(self.tokenizer, self._generation_config)
+            if (index := detector.padded_row(listed, is_array=hasattr(prompts, "shape"))) is not None:
+                advice = "Pass the texts, or the tokenizer's whole output: {'input_ids': ..., 'attention_mask': ...}."
+                raise PromptError(subject, index, f"looks padded, and has no attention mask to say so. {advice}")
+        return self._screened([_unmasked(prompt) for prompt in listed], subject)
+
+    def _encoded(self, listed: list[Any]) -> list[Tokens]:
+        texts = iter(self._tokenize([prompt for prompt in listed if isinstance(prompt, str) and prompt], special=True))
+        encoded = []
+        for index, prompt in enumerate(listed):
+            ids = self._checked(next(texts) if isinstance(prompt, str) and prompt else prompt, "Prompt", index)
+            if not ids:
+                raise PromptError("Prompt", index, "is empty.")
+            encoded.append(ids)
+        return encoded
 
     def _split_text(self, prompt: Prompt, ids: list[int], ending: str) -> tuple[list[int], list[int]]:
         """Prefer the tokens of the joined text, which are those the model was trained on."""
@@ -122,7 +139,14 @@ class PromptEncoder:
             return []
         if self.tokenizer is None:
             raise ValueError("Text needs a tokenizer. Pass tokenizer= to the Engine, or give token ids.")
-        return self.tokenizer(texts, add_special_tokens=special, verbose=False)["input_ids"]
+        rows = self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+        opening = self._opening() if special else []
+        return [row if row[: len(opening)] == opening else opening + row for row in rows]
+
+    def _opening(self) -> list[int]:
+        """What the tokenizer puts before a text. What it puts after one would tell the model that the text is over."""
+        example = self.tokenizer("a", return_special_tokens_mask=True)
+        return example["input_ids"][: [*example["special_tokens_mask"], 0].index(0)]
 
     def _checked(self, tokens: Any, subject: str, index: int) -> Tokens:
         try:
@@ -159,10 +183,20 @@ def check_count(requests: int) -> None:
         raise ValueError(f"A call takes {MAX_REQUESTS:,} requests at most, counting each of n samples. Split it up.")
 
 
-def is_conversation(value: Any) -> bool:
-    return isinstance(value, Sequence) and len(value) > 0 and isinstance(value[0], Mapping)
+def _is_flat(prompts: Any) -> bool:
+    """Whether these are the ids of one prompt, as opposed to rows."""
+    is_list = isinstance(prompts, Sequence) and len(prompts) > 0
+    return isinstance(prompts[0], Integral) if is_list else getattr(prompts, "ndim", None) == 1
 
 
-def _is_message(value: Any) -> bool:
-    # A template renders a mistyped key as empty text. Only a message with tool calls may lack content.
-    return isinstance(value, Mapping) and "role" in value and ("content" in value or "tool_calls" in value)
+def _only_row(prompt: Any) -> Any:
+    """One prompt of several may be a tensor, of one row too."""
+    ids = prompt.tolist() if hasattr(prompt, "shape") else prompt
+    return ids[0] if getattr(prompt, "shape", ())[:-1] == (1,) else ids
+
+
+def _unmasked(prompt: Any) -> Any:
+    """One prompt of several may be a tokenizer's output."""
+    if isinstance(prompt, Mapping) and "input_ids" in prompt:
+        return rows[0] if len(rows := without_padding(prompt)) == 1 else rows
+    return prompt

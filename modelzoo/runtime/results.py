@@ -19,7 +19,7 @@ OnResult: TypeAlias = Callable[[int, T], object]
 class Generation:
     #: The new tokens, up to and including the one that stopped generation.
     token_ids: list[int]
-    #: Their text, without special tokens, the stop token or the stop string. None if there is no tokenizer.
+    #: Their whole characters, without the stop token or the stop string. None if there is no tokenizer.
     text: str | None
     finish_reason: FinishReason
     #: The model's own log-probability of each token, before temperature, penalties and filters.
