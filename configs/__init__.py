@@ -50,6 +50,7 @@ class SamplingConfig:
     stop_token_ids: list[int] | None = None
     ignore_eos: bool = False
     seed: int | None = None
+    skip_special_tokens: bool = True
 
 
 @dataclass

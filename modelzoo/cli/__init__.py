@@ -20,14 +20,23 @@ def main(argv: Sequence[str] | None = None) -> int:
         return resolve_name(f"{__name__}.{arguments.run}")(arguments) or 0
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # The reader, such as `head`, has had enough; keep Python's last flush quiet too.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # The reader, such as `head`, has had enough.
+        _end_output()
         return 141
     except Exception as error:
         if arguments.traceback:
             raise
+        _end_output()
         print(f"modelzoo: error: {_message(error)}", file=sys.stderr)
         return 1
+
+
+def _end_output() -> None:
+    """Drop what cannot be written, or Python's last flush would complain of it again."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _message(error: Exception) -> str:

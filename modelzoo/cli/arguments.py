@@ -1,9 +1,13 @@
 """The subcommands' options."""
 
 import re
+import sys
 from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
+
+import modelzoo
 
 _SETTINGS_HELP = """settings are Hydra overrides, such as:
   model.source=HuggingFaceTB/SmolLM2-135M-Instruct   a Hub id or a folder
@@ -26,10 +30,19 @@ def parse_arguments(argv: Sequence[str] | None) -> Namespace:
         arguments.words = list(filter(_SETTING.match, rest))
         arguments.rest = [item for item in rest if not _SETTING.match(item)]
     elif unknown := [item for item in rest if item.startswith("-")]:
-        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+        advice = "" if arguments.command == "check" else _advice(unknown, list(sys.argv[1:] if argv is None else argv))
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}.{advice}")
     else:
         arguments.words += rest
     return arguments
+
+
+def _advice(options: list[str], words: list[str]) -> str:
+    from modelzoo.cli.spelling import setting_advice
+
+    following = dict(pairwise(words))
+    pairs = [option.split("=", 1) if "=" in option else (option, following.get(option, "")) for option in options]
+    return "".join(setting_advice(name, "" if re.match(r"--|\S+=", value) else value) for name, value in pairs)
 
 
 def _parser() -> ArgumentParser:
@@ -39,6 +52,7 @@ def _parser() -> ArgumentParser:
         epilog=_SETTINGS_HELP,
         formatter_class=RawDescriptionHelpFormatter,
     )
+    parser.add_argument("--version", action="version", version=f"modelzoo {modelzoo.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, run: str, summary: str, details: str = "") -> ArgumentParser:
@@ -92,6 +106,6 @@ def _add_settings(command: ArgumentParser, has_words: bool) -> None:
 def _add_text(command: ArgumentParser) -> ArgumentParser:
     text = command.add_mutually_exclusive_group()
     text.add_argument("--prompt", action="append", help="may be repeated; by default, standard input")
-    text.add_argument("--input", type=Path, help="a prompt per line: plain text, or JSON in .jsonl and .json")
+    text.add_argument("--input", type=Path, help="a prompt per line, JSON lines, or a table; - is standard input")
     command.add_argument("--output", type=Path, help="write JSON lines to this new file, as they finish")
     return command

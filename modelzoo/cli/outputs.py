@@ -9,8 +9,9 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import IO
 
-from modelzoo.cli.inputs import Record
+from modelzoo.cli.inputs.fields import Record
 
 #: Takes a result's index in the whole output, and its record.
 Writer = Callable[[int, Record], None]
@@ -19,7 +20,8 @@ Writer = Callable[[int, Record], None]
 @contextmanager
 def result_writer(path: Path | None) -> Iterator[Writer]:
     """For standard output or a new file. Either ends up in the order of the input."""
-    with _unwinding_when_stopped(), _printing() if path is None else _saving(path.expanduser()) as write:
+    writer = _printing() if path is None or str(path) == "-" else _saving(path.expanduser())
+    with _unwinding_when_stopped(), writer as write:
         yield write
 
 
@@ -55,41 +57,63 @@ def _printing() -> Iterator[Writer]:
         nonlocal printed
         waiting[index] = _line(record)
         while printed in waiting:
-            sys.stdout.buffer.write(waiting.pop(printed))
+            print_line(waiting.pop(printed))
             printed += 1
-        sys.stdout.flush()
+
+    def print_line(line: bytes) -> None:
+        with _explaining("Standard output cannot be written"):
+            _write_all(sys.stdout.buffer, line)
 
     try:
         yield write
     finally:
-        sys.stdout.buffer.writelines(waiting[index] for index in sorted(waiting))
-        sys.stdout.flush()
+        for index in sorted(waiting):
+            print_line(waiting[index])
 
 
 @contextmanager
 def _saving(path: Path) -> Iterator[Writer]:
     """A result is in the file at once, in case the process is killed. It opens first, so a bad path costs no work."""
-    try:
-        file = path.open("xb")
-    except FileExistsError:
-        raise ValueError(f"{path} already exists. Delete it, or choose another --output.") from None
-    except OSError as error:
-        raise ValueError(f"{path} cannot be written: {error.strerror}.") from None
+    if os.path.lexists(path):
+        raise ValueError(f"{path} already exists. Delete it, or choose another --output.")
+    with _explaining(f"{path} cannot be written"):
+        file = path.open("xb", buffering=0)
     lines: dict[int, bytes] = {}
 
     def write(index: int, record: Record) -> None:
         lines[index] = _line(record)
-        file.write(lines[index])
-        file.flush()
+        with _explaining(f"{path} cannot be written", " The results before this one are kept."):
+            _write_all(file, lines[index])
 
     try:
-        with file:
-            yield write
+        yield write
     finally:
+        with _explaining(f"{path} cannot be written"), file:
+            if file.tell() < sum(map(len, lines.values())):  # A full disk or a signal tore the last line.
+                lines.popitem()
+                file.truncate(sum(map(len, lines.values())))
         if not lines:
             path.unlink(missing_ok=True)
         elif list(lines) != (order := sorted(lines)):
-            _replace(path, [lines[index] for index in order])
+            kept = f" It holds {len(lines)} whole results, in the order in which they finished."
+            with _explaining(f"{path} cannot be sorted", kept):
+                _replace(path, [lines[index] for index in order])
+
+
+@contextmanager
+def _explaining(failure: str, consequence: str = "") -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise ValueError(f"{failure}: {error.strerror}.{consequence}") from error
+
+
+def _write_all(file: IO[bytes], content: bytes) -> None:
+    while content:  # With no buffer, a write to a disk that is nearly full takes what fits, and raises nothing.
+        content = content[file.write(content) :]
+    file.flush()
 
 
 def _replace(path: Path, lines: list[bytes]) -> None:

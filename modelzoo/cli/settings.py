@@ -1,5 +1,6 @@
 """Composing a YAML file and the command line's Hydra overrides into plain settings."""
 
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,30 +9,32 @@ from typing import Any
 from hydra import compose, initialize_config_module
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.errors import HydraException
+from hydra.errors import HydraException, MissingConfigException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 import modelzoo.configs
-from modelzoo.cli.inputs import read_text
+from modelzoo.cli.inputs.files import read_text
+from modelzoo.cli.spelling import presets, setting_advice
 
 _GROUPS = ("model", "sampling", "engine")
-_UNKNOWN = "Unknown setting {!r:.60}. Settings start with model., sampling. or engine."
 _PART = re.compile(r"\+{0,2}model\.parts\.([^=]+)=(.*)")
 #: Hydra goes on to suggest `+` or `--multirun`, which would be refused, or to list its search path.
 _IDLE_ADVICE = re.compile(r"\n\s+full_key|\nTo append|\nConfig search path|\nSee https|\n3\. To sweep")
 #: A path or a name that is not already quoted, a dict, an interpolation or one of Hydra's special values.
 _NAME = re.compile(r"""(model\.(?:source|adapter|config|revision))=(?!['"{]|\$\{|null$|\?\?\?$)(.+)""")
+_PATH_AS_PRESET = re.compile(r"""(model)=(?!['"[])(.*[/\\].*)""")
 
 
 def compose_settings(overrides: Sequence[str], file: Path | None) -> dict[str, dict[str, Any]]:
     """The keyword arguments of each group: model, sampling and engine. Unset ones are left out."""
     for override in overrides:
         if "=" not in override:
-            raise ValueError(f"'{override}' is not a SETTING=VALUE. Pass text with --prompt, in quotes.")
+            advice = setting_advice("model", override) if _is_checkpoint(override) else ""
+            raise ValueError(f"'{override}' is not a SETTING=VALUE. Pass text with --prompt, in quotes.{advice}")
         if (group := re.split("[.=@]", override.lstrip("+~"))[0]) not in _GROUPS:
-            raise ValueError(_UNKNOWN.format(group))
+            raise _unknown(group, *override.split("=", 1))
     try:
         if file is not None:
             ConfigStore.instance().store("--config", _primary_config(file))
@@ -43,9 +46,12 @@ def compose_settings(overrides: Sequence[str], file: Path | None) -> dict[str, d
             )
         groups: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     except (HydraException, OmegaConfBaseException) as error:
-        raise ValueError(_shortened(error).replace("'--config'", str(file))) from error
+        raise ValueError(_advised(_shortened(error), error).replace("'--config'", str(file))) from error
     if unknown := groups.keys() - set(_GROUPS):
-        raise ValueError(_UNKNOWN.format(min(map(str, unknown))))
+        key = min(unknown, key=str)
+        raise _unknown(str(key), str(key), groups[key])
+    for name in groups["sampling"].keys() - vars(modelzoo.configs.SamplingConfig()):  # Hydra's `+` lets them in.
+        raise ValueError(f"Unknown setting 'sampling.{name}'.{setting_advice(name)}")
     return {
         group: {name: value for name, value in values.items() if value is not None and name != "_convert_"}
         for group, values in groups.items()
@@ -68,19 +74,40 @@ def _primary_config(file: Path) -> dict[Any, Any]:
         if not isinstance(fields.get(group), dict) and (preset := fields.pop(group, None)) is not None:
             defaults.append({group: preset})
     chosen = {key: value for entry in defaults if isinstance(entry, dict) for key, value in entry.items()}
-    presets = [{f"override {key}" if key in _GROUPS else key: value} for key, value in chosen.items()]
+    chosen_presets = [{f"override {key}" if key in _GROUPS else key: value} for key, value in chosen.items()]
     files = [entry for entry in defaults if not isinstance(entry, dict) and entry != "_self_"]
     hydra = {"searchpath": [f"file://{file.expanduser().absolute().parent}"]}
-    return {**fields, "defaults": ["config", *files, *presets, "_self_"], "hydra": hydra}
+    return {**fields, "defaults": ["config", *files, *chosen_presets, "_self_"], "hydra": hydra}
 
 
 def _as_hydra_reads(override: str) -> str:
     """Hydra wants quotes around most file names, and a `+` before keys of the user's choosing."""
-    if name := _NAME.fullmatch(override):
+    if name := _NAME.fullmatch(override) or _PATH_AS_PRESET.fullmatch(override):
         return f"{name[1]}={QuotedString(name[2], Quote.single).with_quotes()}"
     if part := _PART.fullmatch(override):  # A name pattern has dots and stars, which only a dict's key may hold.
         return f"++model.parts={{{part[1]}:{part[2]}}}"
     return f"++{override}" if override.startswith(("model.parts", "model.overrides")) else override
+
+
+def _unknown(group: str, key: str, value: object) -> ValueError:
+    advice = setting_advice(key, str(value) if isinstance(value, str | int | float) else None)
+    return ValueError(f"Unknown setting {group!r:.60}. Settings start with model., sampling. or engine.{advice}")
+
+
+def _is_checkpoint(name: str) -> bool:
+    return bool(re.match(r"\S*[/\\]", name)) or os.path.isdir(name) or name in presets("model")
+
+
+def _advised(message: str, error: BaseException) -> str:
+    """Hydra says what it could not find, and this adds what to write."""
+    if isinstance(error, MissingConfigException) and (missing := error.missing_cfg_file or "").startswith("model/"):
+        name = missing.removeprefix("model/")
+        if _is_checkpoint(name):
+            return f"'{name}' is not a preset. For a Hub id or a folder, use model.source={name}."
+    if key := re.search(r"Key '([^']+)' not in '(Random)?", message):
+        advice = setting_advice(f"model.{key[1]}" if key[2] else key[1])
+        return f"{message.removesuffix('.')}.{advice or (' This model has random weights.' if key[2] else '')}"
+    return message
 
 
 def _shortened(error: BaseException) -> str:

@@ -9,7 +9,9 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+from modelzoo.cli.calls import answer_lines, naming_places
 from modelzoo.cli.inputs import Inputs, read_inputs
+from modelzoo.cli.inputs.fields import Line
 from modelzoo.cli.job import Job
 from modelzoo.cli.launcher import Launch
 from modelzoo.cli.outputs import Writer, result_writer, with_results
@@ -21,51 +23,57 @@ if TYPE_CHECKING:
 def generate(arguments: Namespace) -> None:
     job = Job(arguments)
     inputs = job.launch.read(lambda: read_inputs(arguments))
-    _answer(arguments, job, inputs, [record["prompt"] for record in inputs.records])
+    _answer(arguments, job, inputs, [line.fields["prompt"] for line in inputs.lines])
 
 
 def chat(arguments: Namespace) -> None:
     job = Job(arguments)
-    system = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
     if not (arguments.prompt or arguments.input or arguments.output) and job.launch.read(sys.stdin.isatty):
         job.settings["engine"].setdefault("keep_prefix_cache", True)
-        return _converse(job.engine(), job.launch, system, job.settings["sampling"])
+        return _converse(job.engine(), job.launch, _opening(arguments.system), job.settings["sampling"])
     inputs = job.launch.read(lambda: read_inputs(arguments))
-    turns = [record.get("messages") or [{"role": "user", "content": record["prompt"]}] for record in inputs.records]
-    _answer(arguments, job, inputs, [[*system, *messages] for messages in turns])
+    _answer(arguments, job, inputs, [_conversation(line, arguments.system) for line in inputs.lines])
 
 
 def score(arguments: Namespace) -> None:
     job = Job(arguments)
-    inputs = job.launch.read(lambda: read_inputs(arguments))
-    records = inputs.records
-    continuations = [record.get("continuation") for record in records]
+    lines = job.launch.read(lambda: read_inputs(arguments)).lines
+    continuations = [line.fields.get("continuation") for line in lines]
     if (has_continuations := any(text is not None for text in continuations)) and None in continuations:
-        raise ValueError(f'{inputs.place(continuations.index(None))} has no "continuation", though others do.')
-    with _writer(arguments, job.launch) as write, _naming_places(inputs):
+        raise ValueError(f'{lines[continuations.index(None)].place} has no "continuation", though others do.')
+    with _writer(arguments, job.launch) as write, naming_places(lines):
 
         def keep(index: int, result: Score) -> None:
             fields = {"total": result.total, "normalized": result.normalized, **asdict(result)}
-            write(index, with_results(records[index], fields))
+            write(index, with_results(lines[index].record, fields))
 
         endings: Any = continuations if has_continuations else None
-        job.engine().score([record["prompt"] for record in records], endings, on_result=keep)
+        job.engine().score([line.fields["prompt"] for line in lines], endings, on_result=keep)
+
+
+def _opening(system: str | None) -> list[dict[str, str]]:
+    return [] if system is None else [{"role": "system", "content": system}]
+
+
+def _conversation(line: Line, system: str | None) -> list[Any]:
+    turns = line.fields.get("messages") or line.fields["prompt"]
+    messages = [{"role": "user", "content": turns}] if isinstance(turns, str) else turns
+    return [*_opening(line.fields.get("system", system)), *messages]
 
 
 def _answer(arguments: Namespace, job: Job, inputs: Inputs, prompts: list[Any]) -> None:
     """One answer streams as plain text. Several, or any from or to a file, are JSON lines."""
-    options = job.settings["sampling"]
-    n = options.pop("n")
-    if len(prompts) == n == 1 and arguments.input is None and arguments.output is None:
-        with _naming_places(inputs):
-            _print_stream(job.engine().stream(prompts[0], **options))
+    settings = job.settings["sampling"]
+    if len(prompts) == settings["n"] == 1 and not inputs.is_file and arguments.output is None:
+        with naming_places(inputs.lines):
+            _print_stream(job.engine().stream(prompts[0], **settings))
         return
-    with _writer(arguments, job.launch) as write, _naming_places(inputs):
+    with _writer(arguments, job.launch) as write:
 
-        def keep(index: int, result: Generation) -> None:
-            write(index, with_results(inputs.records[index // n], asdict(result)))
+        def keep(index: int, line: Line, result: Generation) -> None:
+            write(index, with_results(line.record, asdict(result)))
 
-        getattr(job.engine(), arguments.command)(prompts, n=n, on_result=keep, **options)
+        answer_lines(job.engine(), arguments.command, inputs.lines, prompts, settings, keep)
 
 
 @contextmanager
@@ -74,19 +82,8 @@ def _writer(arguments: Namespace, launch: Launch) -> Iterator[Writer]:
         yield launch.on_first(lambda: stack.enter_context(result_writer(arguments.output))) or (lambda *_: None)
 
 
-@contextmanager
-def _naming_places(inputs: Inputs) -> Iterator[None]:
-    """The engine counts prompts from 0, and people look for a line."""
-    from modelzoo.runtime import PromptError
-
-    try:
-        yield
-    except PromptError as error:
-        raise ValueError(f"{inputs.place(error.index)}: the {error.subject.lower()} {error.problem}") from error
-
-
 def _converse(engine: Engine, launch: Launch, messages: list[dict[str, str]], options: dict[str, Any]) -> None:
-    if options.pop("n") != 1:
+    if options["n"] != 1:
         raise ValueError("An interactive chat has one answer at a time: sampling.n needs --prompt or --input.")
     notes = sys.stderr if launch.is_first else sys.stdout  # The other ranks' goes nowhere.
     print("Ctrl-D ends the chat.", file=notes)

@@ -1,62 +1,15 @@
-import io
 import json
-import signal
-import subprocess
-import sys
-from functools import partial
 
 import pytest
-import transformers
 
-from modelzoo import Engine
-from modelzoo.cli import main
-from modelzoo.cli.settings import compose_settings
 from modelzoo.runtime.block_pool import BlockGroup
-from modelzoo.runtime.results import Collector
-from tests.support import SMOLLM2, TINY, save_tiny_llama
+from tests.cli.conftest import lines
+from tests.support import TINY
 
 AWKWARD = 'a=${oc.env:HOME} "quoted", [x] \\ é\u2028世界'
 
 
-@pytest.fixture(scope="module")
-def checkpoint(tmp_path_factory):
-    """A small random model with SmolLM2's tokenizer."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
-    folder = save_tiny_llama(tmp_path_factory.mktemp("cli"), vocab_size=len(tokenizer))
-    tokenizer.save_pretrained(folder)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def engine(checkpoint):
-    return Engine.from_pretrained(checkpoint)
-
-
-@pytest.fixture
-def run(checkpoint, capsys, monkeypatch, tmp_path):
-    """Runs a command in an empty folder, and returns its exit code, output and errors."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-
-    def run(command, *arguments, stdin=b"", terminal=False):
-        stream = io.TextIOWrapper(io.BytesIO(stdin))
-        stream.isatty = lambda: terminal
-        monkeypatch.setattr(sys, "stdin", stream)
-        capsys.readouterr()
-        try:
-            code = main([command, f"model.source={checkpoint}", "sampling.max_new_tokens=4", *arguments])
-        except SystemExit as stopped:
-            code = stopped.code
-        return code, *capsys.readouterr()
-
-    return run
-
-
 pytestmark = pytest.mark.download
-
-
-def lines(text):
-    return [json.loads(line) for line in text.split("\n") if line]
 
 
 def test_text_arrives_untouched_by_any_route(run, engine, tmp_path):
@@ -199,62 +152,3 @@ def test_an_error_in_the_users_code_names_its_line(run, tmp_path):
 def test_a_missing_continuation_is_named(run, tmp_path):
     (tmp_path / "in.jsonl").write_text('{"prompt": "a", "continuation": "b"}\n\n"c"')
     assert 'in.jsonl, line 3 has no "continuation"' in run("score", "--input", "in.jsonl")[2]
-
-
-@pytest.mark.parametrize("to_file", [False, True])
-@pytest.mark.parametrize("stop", [None, signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
-def test_an_interrupted_job_keeps_what_had_finished(run, tmp_path, monkeypatch, request, to_file, stop):
-    """The longer a prompt, the sooner it reaches the end of the context."""
-    records = [{"id": f"{length}\ud83d", "prompt": [1] * length} for length in (250, 255, 253)]
-    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, records)))
-    out, add, on_disk = tmp_path / "out.jsonl", Collector.add, []
-    finishing = 3 if stop is None else 2
-    if stop is not None:  # A test run in the background may have inherited an ignored signal.
-        usual = signal.default_int_handler if stop == signal.SIGINT else signal.SIG_DFL
-        request.addfinalizer(partial(signal.signal, stop, signal.signal(stop, usual)))
-
-    def interrupting(collector, request):
-        if len(on_disk) == finishing:
-            assert callable(signal.getsignal(stop))
-            signal.raise_signal(stop)
-        add(collector, request)
-        on_disk.append(len(lines(out.read_text())) if to_file else 0)
-
-    monkeypatch.setattr(Collector, "add", interrupting)
-    options = ["--output", out.name] if to_file else []
-    code, printed, errors = run("generate", "sampling.max_new_tokens=9", "--input", "in.jsonl", *options)
-    assert (code, errors) == (0 if stop is None else 128 + stop, "")
-    kept = lines(out.read_text() if to_file else printed)
-    assert [record["id"] for record in kept] == [record["id"] for record in records[-finishing:]]
-    assert not to_file or (on_disk == [1, 2, 3][:finishing] and len(list(tmp_path.iterdir())) == 2)
-
-
-class TestConfigFiles:
-    @pytest.mark.parametrize("saving", [{}, {"encoding": "utf-8-sig", "newline": "\r\n"}], ids=str)
-    def test_as_people_save_them(self, tmp_path, saving):
-        text = "model:\n  source: модели/小 (1)  # 注\n\n  parts:\n    '*.mlp': a.B\n"
-        text += "engine:\nsampling:\n  stop: [。]\n  seed: 1\n"
-        (file := tmp_path / "設定.yml").write_text(text, **{"encoding": "utf-8"} | saving)
-        settings = compose_settings(["sampling.seed=2", "model.parts.norm=a.C"], file)
-        expected = "model.source=модели/小 (1)", "model.parts.*.mlp=a.B", "model.parts.norm=a.C", "sampling.stop=['。']"
-        assert settings == compose_settings([*expected, "sampling.seed=2"], None)
-        assert settings["model"]["source"] == "модели/小 (1)"
-
-    def test_presets_and_a_hydra_programs_own_groups(self, tmp_path):
-        (file := tmp_path / "run.yaml").write_text("model: tiny-gpt2\nsampling: greedy\n")
-        assert compose_settings([], file) == compose_settings(["model=tiny-gpt2", "sampling=greedy"], None)
-        assert compose_settings(["model=gpt2"], file) == compose_settings(["model=gpt2", "sampling=greedy"], None)
-        (tmp_path / "sampling").mkdir()
-        (tmp_path / "sampling" / "hot.yaml").write_text("defaults: [schema, _self_]\ntemperature: 2\nseed: 5")
-        file.write_text("defaults: [{model: gpt2}, {sampling: hot}, _self_]\nsampling: {seed: 6}\nhydra: {run: {}}")
-        expected = "model=gpt2", "sampling.temperature=2", "sampling.seed=6"
-        assert compose_settings([], file) == compose_settings(expected, None)
-
-
-@pytest.mark.parametrize("command", [[], ["eval"], ["bench"]], ids=str)
-def test_help_imports_nothing_heavy(command):
-    result = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "modelzoo", *command, "--help"], capture_output=True, text=True
-    )
-    assert "usage: modelzoo" in result.stdout
-    assert not [name for name in ("torch", "hydra", "numpy") if f" {name}\n" in result.stderr]
