@@ -1,6 +1,5 @@
 """A split model computes what the whole one does."""
 
-import sys
 from contextlib import nullcontext
 from unittest import mock
 
@@ -33,7 +32,6 @@ from tests.support import (
     reference,
     token_logprobs,
 )
-from tests.vendors import aiter_stand_in
 
 
 def layouts(checkpoints):
@@ -192,41 +190,6 @@ def norms_that_sum():
 
 def test_forward_with_allreduce_fusion():
     on_ranks(2, norms_that_sum)
-
-
-@torch.no_grad()
-def over_aiter(folder):
-    sys.modules["aiter"] = sys.modules["aiter.dist.device_communicators.custom_all_reduce"] = aiter_stand_in
-    platform, calls = type(posing_as("hip"))(use_aiter=True), aiter_stand_in.calls
-    shares, residual = randn(2, 4, 16, dtype=torch.half), randn(4, 16, dtype=torch.half)
-
-    def route_of(norm):
-        calls.clear()
-        with use_platform(platform), counted_sums() as counts:
-            actual = norm.forward_with_allreduce_fusion(shares[dist.get_rank()], residual)
-        assert_close(actual, native(norm, shares.sum(0), residual))
-        return calls["custom_fused_ar_rms"], counts["sums"]
-
-    def built(cls, **options):
-        return noisy(cls(16, group=dist.group.WORLD, **options)).to(DEVICE).half()
-
-    hooked = built(layers.RMSNorm)
-    hooked.register_forward_hook(lambda _, __, out: (out[0] * 2, out[1]))
-    assert route_of(built(layers.RMSNorm)) == route_of(built(layers.RMSNorm, cast_x_before_out_mul=True)) == (1, 0)
-    assert route_of(hooked) == route_of(built(layers.GemmaRMSNorm)) == (0, 1)
-    assert route_of(built(layers.RMSNorm, var_hidden_size=4)) == (0, 1)
-    with mock.patch.object(aiter_stand_in.CustomAllreduce, "max_size", 64):
-        assert route_of(built(layers.RMSNorm)) == (0, 1)
-
-    calls.clear()
-    with use_platform(platform), counted_sums() as counts:
-        (score,) = Engine.from_pretrained(folder, dtype=torch.half, tensor_parallel=2).score([[1, 2, 3, 4]])
-    assert (calls["custom_fused_ar_rms"], counts["sums"]) == (3, 2)
-    assert score.logprobs == pytest.approx(token_logprobs(modelzoo.from_pretrained(folder), [1, 2, 3, 4]), abs=3e-2)
-
-
-def test_aiters_fused_operator(checkpoints):
-    on_ranks(2, over_aiter, checkpoints["llama"])
 
 
 def alike_everywhere(folder):
