@@ -11,6 +11,7 @@ from torch.nn.modules import module as torch_module
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
+from modelzoo.platforms.overrides import function_modes, only_modes
 from modelzoo.platforms.selection import same_switches
 
 
@@ -115,5 +116,11 @@ def recomputed(function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
     if torch.compiler.is_compiling():
         return checkpoint(function, *args, use_reentrant=False)
-    # The backward pass may run on another thread, and must choose the same methods there.
-    return checkpoint(function, *args, use_reentrant=False, context_fn=lambda: (nullcontext(), same_switches()))
+    # The backward pass may run on another thread, and must choose the same methods, under the same modes.
+    modes = function_modes()
+
+    def run(*args: Any) -> Any:
+        with only_modes(modes):
+            return function(*args)
+
+    return checkpoint(run, *args, use_reentrant=False, context_fn=lambda: (nullcontext(), same_switches()))

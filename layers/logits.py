@@ -8,15 +8,17 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from modelzoo.layers.batch import RaggedBatch
-from modelzoo.layers.gradients import WithTensors, differentiable, is_intercepted, recomputed
+from modelzoo.layers.gradients import WithTensors, differentiable, is_intercepted, is_transformed, recomputed
 from modelzoo.layers.linear import Linear
 from modelzoo.layers.op import KernelOp, MultiPlatformOp, kernel, widen
 from modelzoo.layers.parallel import ColumnParallelLinear
 from modelzoo.layers.reductions import gathered
+from modelzoo.layers.stock import PatchedClasses
 from modelzoo.platforms import cpu
+from modelzoo.platforms.overrides import override
 
 Head = Callable[[Tensor], Tensor]
 
@@ -96,6 +98,9 @@ class LogitsProcessor(MultiPlatformOp):
     and with a `group` each rank's head holds one equal shard of them. `scale` applies before `soft_cap`.
     """
 
+    #: A `vocab_size` for which the head was built with no padding, so that a wider head can only mean more tokens.
+    unpadded_size: int | None = None
+
     def __init__(
         self,
         vocab_size: int,
@@ -111,31 +116,38 @@ class LogitsProcessor(MultiPlatformOp):
         self.group = group
         self.logprobs = Logprobs()
 
+    @property
+    def kept_columns(self) -> int | None:
+        """How many of the head's outputs are logits; None for all."""
+        return None if self.group is None and self.vocab_size == self.unpadded_size else self.vocab_size
+
     def forward_native(self, hidden: Tensor, head: Head, batch: RaggedBatch | None = None) -> Tensor:
         if batch is not None and not batch.all_logits:
             hidden = batch.last_tokens(hidden)
         logits = head(hidden)
         if self.group is not None:
             logits = gathered(logits, self.group)
-        if logits.shape[-1] > self.vocab_size:
-            logits = logits[..., : self.vocab_size]
+        if logits.shape[-1] > (self.kept_columns or logits.shape[-1]):
+            logits = logits[..., : self.kept_columns]
         return soft_capped(logits if self.scale == 1 else logits * self.scale, self.soft_cap)
 
     def token_logprobs(self, hidden: Tensor, head: Head, targets: Tensor) -> TokenLogprobs:
         """The log-probability that each row of `hidden` gives its target. Logits exist a slice of rows at a time."""
-        trains = torch.is_grad_enabled()
-        rows = max(1, _LOGITS_PER_SLICE * (_TRAINING_FACTOR if trains else 1) // self.vocab_size)
+        rows = self.rows_per_slice()
         *earlier, last = zip(hidden.split(rows), targets.split(rows), strict=True)
 
         def score(head: Head, hidden: Tensor, targets: Tensor) -> TokenLogprobs:
             return self.logprobs.score(self(hidden, head), targets)
 
-        repeatable = _repeatable_head(self, head) if trains and earlier else None
+        repeatable = _bound(head) if torch.is_grad_enabled() and earlier and is_repeatable(self, head) else None
         slices = [
             score(head, *pair) if repeatable is None else recomputed(score, repeatable, *pair) for pair in earlier
         ]
         slices.append(score(head, *last))  # The backward pass starts here, so this one may as well keep its logits.
         return TokenLogprobs(*map(torch.cat, zip(*slices, strict=True)))
+
+    def rows_per_slice(self) -> int:
+        return max(1, _LOGITS_PER_SLICE * (_TRAINING_FACTOR if torch.is_grad_enabled() else 1) // self.vocab_size)
 
     def score_prompts(self, hidden: Tensor, head: Head, batch: RaggedBatch) -> PromptScores:
         """Score the whole prompts that `batch` holds."""
@@ -147,16 +159,22 @@ class LogitsProcessor(MultiPlatformOp):
         return PromptScores(per_prompt, torch.stack(means) if means else logprobs[:0])
 
 
-def _repeatable_head(processor: LogitsProcessor, head: Any) -> Head | None:
-    """`head`, bound to its present weights, if projecting again in the backward pass is sure to give the same logits.
+def is_repeatable(processor: LogitsProcessor, head: Any) -> bool:
+    """Whether projecting again later, with the same weights, is sure to give the same logits.
 
     By then a hook may have been removed, or user code switched to another mode, so those keep their logits instead.
     """
-    if type(head) not in (Linear, ColumnParallelLinear) or type(processor) is not LogitsProcessor:
-        return None
-    if any(map(is_intercepted, (head, processor, processor.logprobs))):
-        return None
-    return partial(type(head).forward_native, WithTensors(head, weight=head.weight, bias=head.bias))
+    if type(head) not in (Linear, nn.Linear, ColumnParallelLinear) or type(processor) is not LogitsProcessor:
+        return False
+    if any(map(is_intercepted, (head, processor, processor.logprobs))) or override() or is_transformed():
+        return False
+    return torch.compiler.is_compiling() or not any(type(each) in PatchedClasses() for each in (head, processor))
+
+
+def _bound(head: Any) -> Head:
+    """`head` with its present weights."""
+    forward: Any = getattr(type(head), "forward_native", Linear.forward_native)
+    return partial(forward, WithTensors(head, weight=head.weight, bias=head.bias))
 
 
 def _check_targets(logits: Tensor, targets: Tensor | None) -> None:

@@ -13,6 +13,7 @@ from modelzoo.layers.gradients import is_tracked, is_transformed, needs_gradient
 from modelzoo.layers.swappable import Swappable
 from modelzoo.platforms import LayerKernel, Platform, ascend, cpu, current_platform, platform_for, triton
 from modelzoo.platforms.invariance import batch_invariant, invariant_kernels
+from modelzoo.platforms.overrides import override
 from modelzoo.platforms.selection import available_platforms, known_platforms, switches
 
 NATIVE = "forward_native"
@@ -118,6 +119,8 @@ class MultiPlatformOp(Swappable):
     def _obstacle(self, name: str, method: Any, decline: Any, args: Any, kwargs: Any) -> str | None:
         if _is_replaced(type(self).forward_native) and (name == SUPPLIED or is_built_in(method)):
             return "the class's forward_native has been replaced"
+        if (name == SUPPLIED or is_built_in(method)) and (reason := override()):
+            return reason
         if is_transformed():
             return "a torch.func transform or forward-mode gradient is active"
         if not getattr(method, "has_backward", False) and needs_gradient(self, args, kwargs):

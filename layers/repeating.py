@@ -8,6 +8,7 @@ from torch.autograd import forward_ad
 
 from modelzoo.layers.gradients import is_tracked
 from modelzoo.layers.op import KernelOp, is_built_in
+from modelzoo.platforms.overrides import override
 from modelzoo.platforms.repeats import noted_launches, repeat_of
 from modelzoo.platforms.selection import switches
 from modelzoo.platforms.tracing import is_traced
@@ -31,7 +32,7 @@ class RepeatingOp(KernelOp):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         is_special = switches.native or switches.batch_invariant or forward_ad._current_level >= 0
-        if kwargs or is_traced() or self._never_repeats or is_special:
+        if kwargs or is_traced() or self._never_repeats or is_special or override():
             return super().forward(*args, **kwargs)
         cls, first = type(self), args[0] if args else None
         if type(first) is not Tensor:

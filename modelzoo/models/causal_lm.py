@@ -10,8 +10,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from modelzoo.checkpoint.layout import Naming
-from modelzoo.layers import Experts, Linear, LogitsProcessor, MoE, RaggedBatch
+from modelzoo.layers import Embedding, Experts, Linear, LogitsProcessor, MoE, RaggedBatch
+from modelzoo.layers.gradients import is_intercepted
+from modelzoo.layers.logits import is_repeatable
 from modelzoo.layers.moe import balancing_loss
+from modelzoo.layers.parallel import ParallelLayer
 from modelzoo.models.checks import check_indices
 from modelzoo.models.config import DecoderConfig
 from modelzoo.models.decoder import Decoder
@@ -48,6 +51,11 @@ class CausalLM(nn.Module):
         self.tie_weights()
         self.register_load_state_dict_post_hook(_tie_again)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "logits_processor" and isinstance(value, LogitsProcessor):
+            value.unpadded_size = self.config.vocab_size
+        super().__setattr__(name, value)
+
     @classmethod
     def text_fields(cls, fields: dict[str, Any]) -> dict[str, Any]:
         """The part of a `config.json` that describes the language model, which is usually all of it."""
@@ -79,6 +87,17 @@ class CausalLM(nn.Module):
     @property
     def dtype(self) -> torch.dtype:
         return next(self.parameters()).dtype
+
+    @property
+    def vocab_size(self) -> int:
+        """How many token ids the model reads, with the embedding that it has now."""
+        return _rows_of(self.model.embed_tokens, self.config.vocab_size)
+
+    @property
+    def num_logits(self) -> int:
+        """How many it predicts, with the head that it has now."""
+        rows = _rows_of(self.lm_head, self.config.vocab_size)
+        return min(rows, getattr(self.logits_processor, "kept_columns", None) or rows)
 
     def get_input_embeddings(self) -> nn.Module:
         return self.model.embed_tokens
@@ -119,9 +138,9 @@ class CausalLM(nn.Module):
             if not (flag == "return_dict" or (flag in ("output_attentions", "use_cache") and not value)):
                 raise TypeError(f"{type(self).__name__}.forward does not take '{flag}'.")
         if batch is None and input_ids is not None:
-            check_indices("input_ids", input_ids, self.config.vocab_size)
+            check_indices("input_ids", input_ids, self.vocab_size)
         # Checked before any work is queued, since the check waits for the device.
-        targets = None if labels is None else _shifted(labels, self.config.vocab_size)
+        targets = None if labels is None else _shifted(labels, self.num_logits)
         if batch is None and self.sharding is not None:
             self.sharding.start_pass(self, input_ids, attention_mask, position_ids, inputs_embeds, labels)
         if output_router_logits is None:
@@ -140,8 +159,11 @@ class CausalLM(nn.Module):
                 module.recorded_logits = None
 
         output = CausalLMOutput(hidden, self.logits_processor, self.lm_head, hidden_states)
+        share: Tensor | int = 1
         if targets is not None:
-            output.loss = self._loss(hidden, targets.to(hidden.device), num_items_in_batch)
+            total, count = self._summed_loss(output, targets.to(hidden.device))
+            output.loss = total / (count if num_items_in_batch is None else num_items_in_batch)
+            share = 1 if num_items_in_batch is None else count / num_items_in_batch
         elif batch is None or not batch.all_logits:
             plan = batch.plans.get(self.logits_processor) if batch is not None and batch.plans else None
             output.logits = (plan or self.logits_processor)(hidden, self.lm_head, batch)
@@ -151,7 +173,8 @@ class CausalLM(nn.Module):
             output.router_logits = tuple(router_logits)
             output.aux_loss = balancing_loss(router_logits, routed[0].router.top_k, attention_mask)
             if output.loss is not None:
-                output.loss = output.loss + getattr(self.config, "router_aux_loss_coef", 0.0) * output.aux_loss
+                # A mean over this micro-batch, so it counts by its share of the labels.
+                output.loss = output.loss + getattr(self.config, "router_aux_loss_coef", 0.0) * share * output.aux_loss
         return output
 
     def load_weights(
@@ -162,7 +185,7 @@ class CausalLM(nn.Module):
         They have a checkpoint's names, a transformers model's, or this model's own. With `partial`, some may be left
         out. On an error, nothing has changed.
         """
-        replace_weights(self, dict(weights), partial=partial)
+        replace_weights(self, weights, partial=partial)
 
     def save_pretrained(self, folder: str | os.PathLike[str], *, max_shard_size: int | str = "5GB") -> None:
         """Write a Hugging Face folder. If the save fails, a checkpoint that was already there stays whole.
@@ -179,14 +202,30 @@ class CausalLM(nn.Module):
         nn.utils.clip_grads_with_norm_(self.parameters(), max_norm, norm)
         return norm
 
-    def _loss(self, hidden: Tensor, targets: Tensor, num_items: int | Tensor | None) -> Tensor:
+    def _summed_loss(self, output: CausalLMOutput, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Also how many labels count. `output` gets its logits, unless they are large and can be computed again."""
+        hidden, processor, head = output.last_hidden_state, self.logits_processor, self.lm_head
         if targets.shape != hidden.shape[:-1]:
             raise ValueError(f"labels must be {list(hidden.shape[:-1])} like the input, not {list(targets.shape)}.")
-        counted = targets.flatten() != IGNORED_LABEL
-        scored = self.logits_processor.token_logprobs(
-            hidden.flatten(0, -2), self.lm_head, targets.flatten().clamp(min=0)
-        )
-        return -scored.logprobs.where(counted, 0).sum() / (counted.sum() if num_items is None else num_items)
+        counted, targets = targets.flatten() != IGNORED_LABEL, targets.flatten().clamp(min=0)
+        if is_deferred := is_repeatable(processor, head) and len(targets) > processor.rows_per_slice():
+            output.defer_logits()
+        else:
+            output.logits = processor(hidden, head)
+        if is_deferred or type(processor).token_logprobs is not LogitsProcessor.token_logprobs:
+            scored = processor.token_logprobs(hidden.flatten(0, -2), head, targets)
+        else:
+            scored = processor.logprobs.score(output.logits.flatten(0, -2), targets)
+        return -scored.logprobs.where(counted, 0).sum(), counted.sum()
+
+
+def _rows_of(table: nn.Module, configured: int) -> int:
+    """Of an embedding or a head. A user's own may serve more ids than its weight has rows."""
+    weight = getattr(table, "weight", None)
+    if isinstance(table, ParallelLayer) or not isinstance(weight, Tensor) or weight.ndim != 2:
+        return configured
+    is_plain = type(table) in (Embedding, nn.Embedding, Linear, nn.Linear) and not is_intercepted(table)
+    return len(weight) if is_plain else max(len(weight), configured)
 
 
 def _tie_again(model: CausalLM, _: object) -> None:

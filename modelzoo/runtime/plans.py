@@ -61,7 +61,7 @@ def run_block(
 
 def run_head(kernels: FusedKernels, processor: LogitsProcessor, hidden: Tensor, head: Any) -> Tensor:
     logits = kernels.product(hidden, head.weight, head.bias, soft_cap=processor.soft_cap)
-    return (logits if processor.group is None else gather_columns(logits, processor.group))[:, : processor.vocab_size]
+    return (logits if processor.group is None else gather_columns(logits, processor.group))[:, : processor.kept_columns]
 
 
 def summing_group(layer: Any) -> Any:

@@ -54,7 +54,7 @@ def test_hidden_states_embeddings_loss_and_gradients(tiny):
         assert_agree(actual.loss, expected.loss)
     assert len(projected) == 2
     assert_agree(actual.logits, expected.logits)
-    assert len(projected) == 3
+    assert len(projected) == 2
     torch.testing.assert_close(actual.hidden_states, expected.hidden_states, atol=1e-4, rtol=1e-4)
     assert_agree(
         torch.autograd.grad(actual.loss, [embeds, ours.model.layers[0].self_attn.o_proj.weight]),
