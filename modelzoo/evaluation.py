@@ -158,7 +158,9 @@ class ModelzooLM(TemplateLM):
 
         rooms = [self.max_length + 1 - len(ending) for _, _, ending in requests]
         contexts = self._truncated([context for _, context, _ in requests], rooms)
-        scores = self.engine.score(contexts, [ending for _, _, ending in requests], on_result=keep)
+        scores = self.engine.score(
+            _unpadded(contexts), _unpadded([ending for _, _, ending in requests]), on_result=keep
+        )
         return [(score.total, score.is_greedy) for score in scores]
 
     def _generate(self, requests: list[Instance]) -> list[str]:
@@ -181,7 +183,12 @@ class ModelzooLM(TemplateLM):
             raise ValueError(f"The task's max_length of {total} counts a prompt of {longest} tokens. Use max_gen_toks.")
         limits = [limit if total is None else total - len(prompt) for prompt in prompts]
         self.engine.generate(
-            prompts, max_new_tokens=limits, stop=early_stops, stop_token_ids=stop_ids, on_result=keep, **options
+            _unpadded(prompts),
+            max_new_tokens=limits,
+            stop=early_stops,
+            stop_token_ids=stop_ids,
+            on_result=keep,
+            **options,
         )
         return texts
 
@@ -234,6 +241,11 @@ class ModelzooLM(TemplateLM):
         if count := sum(len(context) > room for context, room in zip(contexts, rooms, strict=True)):
             logger.warning("%d inputs exceed the max_length of %d, and lose their start.", count, self.max_length)
         return [context[-room:] or [self.prefix_token_id] for context, room in zip(contexts, rooms, strict=True)]
+
+
+def _unpadded(rows: list[list[int]]) -> dict[str, Any]:
+    """Windows of one length may well start or end with the tokens that others pad with."""
+    return {"input_ids": rows, "attention_mask": [[1] * len(row) for row in rows]}
 
 
 def _engine_for(pretrained: Any, arguments: dict[str, Any]) -> Engine:

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, Unpack
 
 from torch import nn
@@ -20,6 +20,7 @@ from modelzoo.runtime.generating import GenerationLoop, GenerationRequest, seed_
 from modelzoo.runtime.options import Options, Sampling, integer, listed, number, report_unapplied, resolve
 from modelzoo.runtime.prompts import Prompt, PromptEncoder, PromptError, Tokens, check_count
 from modelzoo.runtime.results import Collector, Generation, OnResult, Score, TextChunk
+from modelzoo.runtime.scheduler import R, Scheduler
 from modelzoo.runtime.scoring import ScoringRequest, run_scoring, with_twins_joined
 from modelzoo.runtime.text import Detokenizer, GrowingText
 from modelzoo.runtime.workspace import Workspace
@@ -133,7 +134,7 @@ class Engine:
             raise ValueError(f"A stream is one answer, and n is {n}. Use generate or chat for several.")
         given: Any = prompt
         chats = is_conversation(prompt)
-        prompts = self._encoder.conversations(given, template_arguments) if chats else self._encoder.prompts([given])
+        prompts = self._encoder.conversations(given, template_arguments) if chats else [self._encoder.prompt(given)]
         continues = not chats or _continues(template_arguments)
         sampling = resolve(options, self._defaults, 1)
         (request,) = self._workspace.in_turn(
@@ -187,16 +188,21 @@ class Engine:
         # A continuation's last token is only predicted, and may lie just past the context.
         lengths = [len(tokens) - (has_endings and first < len(tokens) == context + 1) for tokens, first in texts]
         self._max_lengths([(length, 0) for length in lengths])
+        if (predicted := protocol.num_logits_of(self._model)) < protocol.vocab_size_of(self._model):
+            for index, (tokens, first) in enumerate(texts):
+                if (token := max(tokens[first:], default=0)) >= predicted:
+                    raise PromptError("Prompt", index, f"needs a score for id {token}, beyond the head's {predicted}.")
         as_generated = has_endings and bool(switches.batch_invariant)
         requests = [
             ScoringRequest.of(tokens, first, rope_length=first if as_generated else length)
             for (tokens, first), length in zip(texts, lengths, strict=True)
         ]
         results = Collector(requests, ScoringRequest.result, on_result)
-        running = with_twins_joined(requests) if workspace.shares_prefixes else requests
-        scheduler = workspace.start(running)
-        with self._progress_bar("Scoring", sum(request.length for request in running if request.needs_steps)) as bar:
-            run_scoring(workspace.runner, scheduler, results.add, bar.update)
+        scheduler, after_step = self._start(requests, results, merged=with_twins_joined)
+        with self._progress_bar("Scoring", scheduler.waiting_tokens) as bar:
+            for size in run_scoring(workspace.runner, scheduler, results.add):
+                after_step()
+                bar.update(size)
         return results.in_order()
 
     def _generate(
@@ -208,34 +214,66 @@ class Engine:
         def work() -> list[Generation]:
             requests = self._requests(prompts, n, sampling, continues=continues, streaming=False)
             results = Collector(requests, lambda request: self._result(request, sampling, continues), on_result)
-            loop = GenerationLoop(self._workspace.runner, self._workspace.start(requests), sampling)
+            scheduler, after_step = self._start(requests, results)
+            loop = GenerationLoop(self._workspace.runner, scheduler, sampling)
             with self._progress_bar("Generating", sum(each.max_length - each.length for each in requests)) as bar:
                 while advanced := loop.advance():
                     finished = [request for request in advanced if request.stopped]
                     for request in finished:
                         results.add(request)
+                    if finished:
+                        after_step()
                     bar.update(len(advanced) + sum(each.max_length - len(each.tokens) for each in finished))
             return results.in_order()
 
         return self._workspace.in_turn(work)
 
+    def _start(
+        self, requests: list[R], results: Collector[R, Any], **options: Any
+    ) -> tuple[Scheduler[R], Callable[[], None]]:
+        """Also returns what to call after results have come in, since `on_result` may have changed the model."""
+        workspace, handed_over = self._workspace, len(results)
+        has_callback = workspace.peers.any("starting a call", results.runs_user_code)
+        if has_callback and handed_over:
+            workspace.follow_model()
+        scheduler = workspace.start(requests, has_callback=has_callback, **options)
+
+        def after_step() -> None:
+            nonlocal handed_over
+            if has_callback and handed_over < (handed_over := len(results)) < len(requests):
+                workspace.follow_model()
+                workspace.resume(scheduler)
+
+        return scheduler, after_step
+
     def _stream(self, request: GenerationRequest, sampling: Sampling) -> Iterator[TextChunk]:
         workspace = self._workspace
-        scheduler = workspace.in_turn(lambda: workspace.start([request], is_stream=True))
+        loop: GenerationLoop | None = None
+
+        def advance() -> bool:
+            nonlocal loop
+            if loop is None:
+                scheduler = workspace.start([request], is_stream=True)
+                loop = GenerationLoop(workspace.runner, scheduler, sampling, runs_ahead=False)
+            else:
+                workspace.resume(loop.scheduler)
+            return bool(loop.advance())
+
         try:
-            loop = GenerationLoop(workspace.runner, scheduler, sampling)
-            while request.finish_reason is None and workspace.in_turn(loop.advance, resumes=True):
+            while request.finish_reason is None and workspace.in_turn(advance):
                 text = "" if request.text is None else request.text.release(finished=request.stopped)
                 yield TextChunk.of(text, [request.tokens[-1]], request.logprobs[-1:], request.finish_reason)
         finally:
-            workspace.end(scheduler)
+            if loop is not None:
+                workspace.end(loop.scheduler)
 
     def _requests(
         self, prompts: list[Tokens], n: int, sampling: Sampling, *, continues: bool, streaming: bool
     ) -> list[GenerationRequest]:
         if sampling.stop and self._detokenizer is None:
             raise ValueError("Stop strings need a tokenizer. Pass tokenizer= to the Engine, or use stop_token_ids.")
-        detokenizer = self._detokenizer if streaming or sampling.stop else None
+        if (predicted := protocol.num_logits_of(self._model)) > (read := protocol.vocab_size_of(self._model)):
+            raise ValueError(f"The head has {predicted} tokens, and the embedding only {read}. Enlarge that too.")
         self._workspace.agree_on((prompts, n, sampling))
         max_lengths = self._max_lengths(list(zip(map(len, prompts), sampling.max_new_tokens, strict=True)))
         requests = [
@@ -245,8 +283,7 @@ class Engine:
                 prompt_length=len(prompt),
                 max_length=max_length,
                 seed=seed_for(seed, prompt, sample) if sampling.rules.temperature else 0,
-                text=detokenizer
-                and GrowingText(detokenizer, sampling.stop, **self._style(prompt, sampling, continues)),
+                text=self._growing_text(prompt, sampling, continues) if streaming or sampling.stop else None,
             )
             for prompt, max_length, seed in zip(prompts, max_lengths, sampling.seeds, strict=True)
             for sample in range(n)
@@ -270,6 +307,11 @@ class Engine:
                 advice = "Raise kv_cache_tokens or memory_share."
                 raise PromptError("Prompt", index, f"{problem} the cache holds {capacity} at most. {advice}")
         return [min(length + new_tokens, capacity) for length, new_tokens in requests]
+
+    def _growing_text(self, prompt: Tokens, sampling: Sampling, continues: bool) -> GrowingText | None:
+        if self._detokenizer is None:
+            return None
+        return GrowingText(self._detokenizer, sampling.stop, **self._style(prompt, sampling, continues))
 
     def _style(self, prompt: Tokens, sampling: Sampling, continues: bool) -> dict[str, Any]:
         """How the tokens after `prompt` become text."""

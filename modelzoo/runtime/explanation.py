@@ -16,7 +16,7 @@ from modelzoo.platforms import platform_for, resolve_device, strict
 from modelzoo.platforms.selection import switches
 from modelzoo.runtime.fusion import obstacle_to_fusion, plans_for
 from modelzoo.runtime.graphs import obstacle_to_graphs
-from modelzoo.runtime.runner import empty_cache_for
+from modelzoo.runtime.protocol import empty_cache_for
 from modelzoo.runtime.survey import Survey, evaluating
 
 

@@ -39,22 +39,26 @@ def seed_for(seed: int | None, prompt: Tokens, sample: int) -> int:
 
 
 class GenerationLoop:
-    def __init__(self, runner: Runner, scheduler: Scheduler[GenerationRequest], sampling: Sampling) -> None:
+    def __init__(
+        self, runner: Runner, scheduler: Scheduler[GenerationRequest], sampling: Sampling, *, runs_ahead: bool = True
+    ) -> None:
+        """A stream does not run ahead: its caller may edit a weight after any token, and nothing would show that."""
+        self._runs_ahead = runs_ahead
         self._runner = runner
-        self._scheduler = scheduler
+        self.scheduler = scheduler
         self._sampling = sampling
         self._in_flight: Step | None = None
 
     def advance(self) -> list[GenerationRequest]:
         """Run until some requests gain a token, and return them. An empty list means that all have finished."""
         while (ready := self._in_flight or self._launch()) is not None:
-            self._in_flight = self._launch() if self._runner.can_follow(ready) else None
+            self._in_flight = self._launch() if self._runs_ahead and self._runner.can_follow(ready) else None
             if advanced := self._collect(ready):
                 return advanced
         return []
 
     def _launch(self) -> Step | None:
-        chunks = self._scheduler.schedule()
+        chunks = self.scheduler.schedule()
         return self._runner.choose_tokens(chunks, self._sampling.rules) if chunks else None
 
     def _collect(self, step: Step) -> list[GenerationRequest]:

@@ -12,10 +12,10 @@ from modelzoo.platforms import platform_for
 from modelzoo.platforms.base import GraphRecorder
 from modelzoo.platforms.collectives import CollectiveError, backend_of
 from modelzoo.platforms.selection import switches
-from modelzoo.runtime import inspection
 from modelzoo.runtime.options import Rules
 from modelzoo.runtime.peers import Peers
 from modelzoo.runtime.survey import Survey
+from modelzoo.runtime.user_code.state import PythonState, random_state
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +42,8 @@ class DecodeGraphs:
         self._replays: dict[_Key, Callable[[], Tensor]] = {}
         self._warm: set[_Key] = set()
         self._recorder: GraphRecorder | None = None
-        self._weights: list[Tensor] = []
+        #: What the user's code could read when the first of the graphs was warmed up.
+        self._python: PythonState | None = None
 
     def start_call(self, survey: Survey) -> None:
         self._survey, self.obstacle = survey, obstacle_to_graphs(survey)
@@ -50,6 +51,18 @@ class DecodeGraphs:
             self.drop()
         # User code can depend on anything, globals included, so its graphs last for one call.
         self._valid_for = None if survey.user_modules else (survey, survey.switches())
+
+    def are_stale(self) -> bool:
+        """Whether the caller, between two steps, may have changed something that the user's code reads."""
+        return self._python is not None and (self._python.is_opaque or not self._python.are_current())
+
+    def start_again(self, survey: Survey) -> None:
+        """Within a call. What cannot be watched would otherwise be recorded again after each of the caller's turns."""
+        is_opaque = self._python is not None and self._python.is_opaque
+        self.start_call(survey)
+        self.drop()
+        if is_opaque and self.obstacle is None:
+            self._switch_off("the caller runs between steps, and may change what a module reads unseen")
 
     def state(self) -> Hashable:
         """What decides which of the coming steps are padded, run, recorded and replayed."""
@@ -72,12 +85,14 @@ class DecodeGraphs:
         return self._warm_up(step, key)
 
     def _warm_up(self, step: Callable[[], Tensor], key: _Key) -> Tensor:
-        before = inspection.python_state(self._survey.user_modules)
+        python = self._survey.python_state() if self._survey.user_modules else None
+        watched = () if python is None else (python, random_state(python))
         output = step()
-        if inspection.python_state(self._survey.user_modules) != before:
+        if not all(values.are_current() for values in watched):
             self._switch_off("a module changes Python state as it runs")
         else:
             self._warm.add(key)
+            self._python = self._python or python
         self._peers.agree("whether a step can be a graph", self.obstacle is None)
         return output
 
@@ -86,12 +101,6 @@ class DecodeGraphs:
             recorder = platform_for(batch.cache.device).graph_recorder
             assert recorder is not None
             self._recorder = recorder(batch.cache.device)
-        # A stream's caller runs between steps. It may change the model for a while, or free its tensors with `.to()`.
-        survey = self._survey
-        if self._valid_for != (survey, survey.switches()) or not survey.is_current():
-            self._valid_for = None
-        if not self._weights:
-            self._weights = [tensor.detach() for tensor in survey.tensors]
         batch.capturing = True
         try:
             self._replays[key] = self._recorder.record(step, refuse_waits=bool(self._survey.user_modules))

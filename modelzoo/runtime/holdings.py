@@ -36,6 +36,8 @@ class Request:
     passed: list[int] = field(default_factory=list)
     #: The names of its first blocks, as far as they have been needed. None if nobody could use its blocks.
     names: list[bytes] | None = None
+    #: What those names start from.
+    salt: bytes | None = None
     #: How many of its blocks it has offered to others.
     offered: int = 0
 
@@ -52,18 +54,21 @@ class Request:
 class Holdings:
     def __init__(self, pool: BlockPool, reuse: Reuse, evict_others: Callable[["Holdings"], None]) -> None:
         self._pool = pool
-        self._reuse = reuse
+        self.reuse = reuse
+        #: Called once, before the next request looks for its prefix. It may change `reuse`.
+        self.before_sharing: Callable[[Holdings], None] | None = None
         self._evict_others = evict_others
         self._block_size = pool.cache.block_size
 
     def prepare(self, requests: Sequence[Request], max_batch_tokens: int, max_batch_sequences: int) -> None:
         """Mark the requests that have a block in common, and grow the cache once for those that will run first."""
         size, pool = self._block_size, self._pool
-        if self._reuse.salt is not None:
+        if self.reuse.salt is not None:
             openings = [request.tokens[:size].tobytes() for request in requests]
             counts = Counter(openings)
             for request, opening in zip(requests, openings, strict=True):
-                request.names = [] if self._reuse.keeps or counts[opening] > 1 else None
+                request.names = [] if self.reuse.keeps or counts[opening] > 1 else None
+                request.salt = self.reuse.salt
         wave = requests[:max_batch_sequences]
         lengths = [min(request.max_length - 1, request.length + _EXPECTED_NEW_TOKENS) for request in wave]
         names = [name for request in wave for name in self._names(request, request.skippable // size)]
@@ -76,6 +81,11 @@ class Holdings:
 
     def start(self, request: Request) -> None:
         """Give a request that holds nothing the longest prefix that the cache has for it."""
+        if self.before_sharing is not None and request.names is not None:
+            check, self.before_sharing = self.before_sharing, None
+            check(self)
+        if request.salt != self.reuse.salt:
+            request.salt, request.names = self.reuse.salt, None if None in (request.names, self.reuse.salt) else []
         names = self._names(request, request.skippable // self._block_size)
         count = self._longest_cached(names)
         request.computed, request.offered, request.provided = count * self._block_size, count, 0
@@ -100,7 +110,7 @@ class Holdings:
             for group, table in zip(pool.groups, request.blocks, strict=True)
         ]
         wanted = [(group, count) for group, count in zip(pool.groups, counts, strict=True) if count > 0]
-        if not all(pool.make_free(group, count + spare, spare_named=self._reuse.keeps) for group, count in wanted):
+        if not all(pool.make_free(group, count + spare, spare_named=self.reuse.keeps) for group, count in wanted):
             self._evict_others(self)
             if not all(pool.make_free(group, count + spare) for group, count in wanted):
                 return None
@@ -115,7 +125,7 @@ class Holdings:
     def offer(self, request: Request) -> None:
         """Let others find the request's full blocks. They must be written before anything scheduled later reads."""
         count = min(request.computed, len(request.tokens)) // self._block_size
-        if request.names is not None and count > request.offered:
+        if request.names is not None and request.salt == self.reuse.salt and count > request.offered:
             names = self._names(request, count)
             for group, table, first in zip(self._pool.groups, request.blocks, request.passed, strict=True):
                 for index in range(max(first, request.offered), count):
@@ -123,7 +133,7 @@ class Holdings:
             request.offered = count
 
     def release(self, request: Request) -> None:
-        if self._reuse.keeps or request.needs_steps:
+        if self.reuse.keeps or request.needs_steps:
             self.offer(request)
         for group in self._pool.groups:
             held = request.blocks[group.index][request.passed[group.index] :]
@@ -134,14 +144,14 @@ class Holdings:
         """Give back the blocks that have left the window. Returns the index of the first that has not."""
         passed, first = request.passed[group.index], self._first_needed(group, request.computed)
         if first > passed:
-            if self._reuse.keeps:
+            if self.reuse.keeps:
                 self.offer(request)
             request.passed[group.index] = first
             group.give_back(request.blocks[group.index][passed:first])
         return first
 
     def _window(self, group: BlockGroup) -> int | None:
-        return group.window if self._reuse.slides else None
+        return group.window if self.reuse.slides else None
 
     def _first_needed(self, group: BlockGroup, position: int) -> int:
         window = self._window(group)
@@ -150,7 +160,7 @@ class Holdings:
     def _names(self, request: Request, count: int) -> list[bytes]:
         if request.names is None:
             return []
-        self._reuse.extend_names(request.names, request.tokens, request.prompt_length, self._block_size, count)
+        self.reuse.extend_names(request.names, request.tokens, request.prompt_length, self._block_size, count)
         return request.names[:count]
 
     def _longest_cached(self, names: list[bytes]) -> int:

@@ -14,16 +14,18 @@ def without_padding(encoding: Mapping[str, Any]) -> list[Any]:
     if encoding.get("attention_mask") is None:
         return rows
     masks = _rows(encoding["attention_mask"])
-    if list(map(len, masks)) != list(map(len, rows)) or any(set(mask) - {0, 1} for mask in masks):
+    if list(map(len, masks)) != list(map(len, rows)) or any(
+        mask.count(0) + mask.count(1) < len(mask) for mask in masks
+    ):
         raise ValueError("attention_mask must have the shape of input_ids, with 1 for a token and 0 for padding.")
-    return [list(compress(row, mask)) for row, mask in zip(rows, masks, strict=True)]
+    return [list(compress(row, mask)) if 0 in mask else row for row, mask in zip(rows, masks, strict=True)]
 
 
 class PaddingDetector:
     """Finds padding that has no mask. The end token often serves as padding, so one alone proves little."""
 
     def __init__(self, tokenizer: Any, generation_config: Mapping[str, Any]) -> None:
-        def ids(kind: str) -> set[int]:
+        def ids(kind: str) -> set[Any]:
             name = f"{kind}_token_id"
             return {getattr(tokenizer, name, None), *listed(generation_config.get(name))} - {None}
 

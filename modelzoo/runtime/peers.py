@@ -38,9 +38,15 @@ class Peers:
     def are_alike(self, topic: str, value: object) -> bool:
         return self.group is None or len(set(ranks.exchange(self.group, topic, _digest(value)))) == 1
 
+    def every(self, topic: str, value: T) -> list[T]:
+        return [value] if self.group is None else ranks.exchange(self.group, topic, value)
+
+    def any(self, topic: str, value: bool) -> bool:
+        return any(self.every(topic, value))
+
     def first(self, topic: str, value: T) -> T:
         """Rank 0's."""
-        return value if self.group is None else ranks.exchange(self.group, topic, value)[0]
+        return self.every(topic, value)[0]
 
     def free_memory(self, device: torch.device) -> int:
         """The least that any rank has. Only over gloo can several share one device."""

@@ -49,13 +49,17 @@ class PromptEncoder:
         """One prompt or many. Text gets the tokens that the tokenizer puts before a text, such as BOS."""
         return self._encoded(self._listed(prompts, "Prompt"))
 
+    def prompt(self, prompt: Prompt) -> Tokens:
+        is_one_row = getattr(prompt, "shape", ())[:-1] == (1,)
+        return self.prompts(prompt if is_one_row else [prompt])[0]
+
     def conversations(
         self, messages: Conversation | Sequence[Conversation], template_arguments: Mapping[str, Any] | None = None
     ) -> list[Tokens]:
         """One conversation or many, each ready for the assistant's turn."""
         if not getattr(self.tokenizer, "chat_template", None):
             raise ValueError("Chat needs a tokenizer with a chat template. For a base model, use generate.")
-        conversations = [messages] if is_conversation(messages) or not messages else as_batch(messages)
+        conversations: list[Any] = [messages] if is_conversation(messages) or not messages else as_batch(messages)
         arguments, texts = with_ending(template_arguments), []
         for index, conversation in enumerate(conversations):
             try:
@@ -89,10 +93,10 @@ class PromptEncoder:
             if prompts.get("attention_mask") is not None:
                 return without_padding(prompts)
             prompts = prompts["input_ids"]
-        listed = list(map(_only_row, as_batch(prompts)))
-        if not _is_flat(prompts):
+        listed, is_array = list(map(_only_row, as_batch(prompts))), getattr(prompts, "ndim", 0) > 1
+        if is_array or (len(listed) > 1 and self.tokenizer is not None):
             detector = PaddingDetector(self.tokenizer, self._generation_config)
-            if (index := detector.padded_row(listed, is_array=hasattr(prompts, "shape"))) is not None:
+            if (index := detector.padded_row(listed, is_array=is_array)) is not None:
                 advice = "Pass the texts, or the tokenizer's whole output: {'input_ids': ..., 'attention_mask': ...}."
                 raise PromptError(subject, index, f"looks padded, and has no attention mask to say so. {advice}")
         return self._screened([_unmasked(prompt) for prompt in listed], subject)
@@ -181,12 +185,6 @@ def as_batch(prompts: Any) -> list[Any]:
 def check_count(requests: int) -> None:
     if requests > MAX_REQUESTS:
         raise ValueError(f"A call takes {MAX_REQUESTS:,} requests at most, counting each of n samples. Split it up.")
-
-
-def _is_flat(prompts: Any) -> bool:
-    """Whether these are the ids of one prompt, as opposed to rows."""
-    is_list = isinstance(prompts, Sequence) and len(prompts) > 0
-    return isinstance(prompts[0], Integral) if is_list else getattr(prompts, "ndim", None) == 1
 
 
 def _only_row(prompt: Any) -> Any:

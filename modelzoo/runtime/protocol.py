@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from modelzoo.layers import Attention, RaggedBatch
+from modelzoo.layers import Attention, PagedKVCache, RaggedBatch
 from modelzoo.layers.logits import Logprobs, TokenLogprobs
 
 #: The longest sequence, whatever the model.
@@ -31,6 +31,10 @@ def vocab_size_of(model: nn.Module) -> int:
     return size
 
 
+def num_logits_of(model: nn.Module) -> int:
+    return getattr(model, "num_logits", None) or vocab_size_of(model)
+
+
 def context_length_of(model: nn.Module) -> int:
     return min(_setting(model, "context_length") or MAX_TOKENS, MAX_TOKENS)
 
@@ -39,9 +43,16 @@ def width_of(model: nn.Module) -> int | None:
     return _setting(model, "hidden_size")
 
 
+def empty_cache_for(model: nn.Module, block_size: int, num_blocks: int = 0) -> PagedKVCache:
+    """A cache for the model's attention layers, on its device and in its dtype."""
+    weight = next(model.parameters())
+    layers = [module for module in model.modules() if isinstance(module, Attention)]
+    return PagedKVCache(layers, num_blocks, block_size, device=weight.device, dtype=weight.dtype)
+
+
 def next_token_logits(output: Any, batch: RaggedBatch) -> Tensor:
     """A row per sequence, from a model that returns that or a row per token."""
-    logits = _logits(output)
+    logits = logits_of(output)
     if not batch.is_decode and len(logits) == batch.num_tokens:
         return batch.last_tokens(logits)
     _check_rows(logits, len(batch.token_ids) if batch.is_decode else batch.num_sequences)
@@ -51,7 +62,7 @@ def next_token_logits(output: Any, batch: RaggedBatch) -> Tensor:
 def token_logprobs(output: Any, batch: RaggedBatch, rows: Tensor, targets: Tensor) -> TokenLogprobs:
     if hasattr(output, "token_logprobs"):
         return output.token_logprobs(rows, targets)
-    logits = _logits(output)
+    logits = logits_of(output)
     _check_rows(logits, batch.num_tokens)
     return Logprobs().score(logits[rows], targets)
 
@@ -60,7 +71,7 @@ def _setting(model: nn.Module, name: str) -> int | None:
     return getattr(model, name, None) or getattr(getattr(model, "config", None), name, None)
 
 
-def _logits(output: Any) -> Tensor:
+def logits_of(output: Any) -> Tensor:
     logits = output if isinstance(output, Tensor) else getattr(output, "logits", None)
     if not isinstance(logits, Tensor):
         raise TypeError(f"The model must return logits, or an object with .logits, not a {type(output).__name__}.")

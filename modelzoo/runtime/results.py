@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, Literal, Self, TypeAlias, TypeVar
 
+from modelzoo.layers.op import is_built_in
 from modelzoo.runtime.scheduler import R
 
 #: "stop": a stop token or string. "length": `max_new_tokens`, the context length or the cache's size.
@@ -70,11 +71,15 @@ class Collector(Generic[R, T]):
         self._unfinished = {request: index for index, request in enumerate(requests)}
         self._results: dict[int, T] = {}
         self._result_of, self._on_result = result_of, on_result
+        self.runs_user_code = on_result is not None and not is_built_in(on_result)
         if on_result is not None and not callable(on_result):
             raise TypeError(f"on_result must be a function of an index and a result, not {on_result!r}.")
         for request in requests:
             if not request.needs_steps:
                 self.add(request)
+
+    def __len__(self) -> int:
+        return len(self._results)
 
     def add(self, request: R) -> None:
         index = self._unfinished.pop(request)

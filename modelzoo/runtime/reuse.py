@@ -1,17 +1,18 @@
 """When a cache block may serve another request than the one that filled it, or be given back early."""
 
 import os
-from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import blake2b
 
 import torch
 from torch import Tensor, nn
 
-from modelzoo.platforms import batch_invariant
-from modelzoo.runtime import inspection
+from modelzoo.models.checksum import checksum
+from modelzoo.platforms.overrides import only_modes
+from modelzoo.runtime.peers import Peers
 from modelzoo.runtime.prompts import Tokens
 from modelzoo.runtime.survey import Survey
+from modelzoo.runtime.user_code.probe import Verdict, probe
 
 _NAME_BYTES = 16
 
@@ -26,11 +27,8 @@ class Reuse:
     keeps: bool = False
     #: Prompts longer than this rotate their keys differently, each by its own length.
     same_angles_up_to: float = float("inf")
-
-    @property
-    def slides(self) -> bool:
-        """Whether windowed layers give back blocks that have left the window."""
-        return self.salt is not None
+    #: Whether windowed layers give back blocks that have left the window.
+    slides: bool = False
 
     def extend_names(self, names: list[bytes], tokens: Tokens, prompt_length: int, block_size: int, count: int) -> None:
         """Bring `names` up to `count` blocks. A name stands for everything that the block's contents depend on."""
@@ -43,55 +41,79 @@ class Reuse:
 
 
 class ReusePolicy:
-    def __init__(self, keeps: bool) -> None:
+    """It also probes the user's code, whenever the model has changed, and refuses a model that fails."""
+
+    def __init__(self, model: nn.Module, keeps: bool, peers: Peers) -> None:
+        self._model, self._peers = model, peers
         self.keeps = keeps
-        self._salt = b""
+        self._seen: ModelState | None = None
+        self._verdict = Verdict()
+        self._probed_code: object = None
         self.forget()
 
     def forget(self) -> None:
-        self._kept: _ModelState | None = None
+        self._salt: bytes | None = None
 
-    def allows_reuse(self, survey: Survey) -> bool:
-        """Code that must see every token, or that may read or edit the cache in its own way, gets none."""
+    def allows_sliding(self, survey: Survey) -> bool:
+        """Code that must see every token, or that may read or edit the cache in its own way, gets no reuse at all."""
         return survey.why_python_must_run() is None and not survey.has_own_attention
 
     def for_call(self, survey: Survey) -> tuple[Reuse, bool]:
         """Also returns whether the blocks of earlier calls have become useless."""
-        if not self.allows_reuse(survey):
+        is_new = True
+        if survey.unknown_modules or (self.keeps and self.allows_sliding(survey)):
+            is_new = self._peers.any("looking for changes", self._seen is None or not self._seen.describes(survey))
+            if is_new:
+                self._seen = self._salt = None
+                self._probe(survey)
+                self._seen = ModelState(survey)
+        else:
+            self._seen, self._verdict = None, Verdict()
+        self._refuse_if_wrong()
+        slides = self.allows_sliding(survey)
+        if not slides or not self._verdict.is_pure:  # Noise is each request's own, and state must see every token.
             self.forget()
-            return Reuse(), True
-        is_new = self._kept is None or not self._kept.describes(survey)
-        if is_new:
+            return Reuse(slides=slides), True
+        keeps = self.keeps and self._seen is not None and self._seen.is_complete
+        if is_new := is_new or not keeps or self._salt is None:
             self._salt = os.urandom(_NAME_BYTES)
-            self._kept = _ModelState(survey) if self.keeps else None
-        return Reuse(self._salt, self.keeps, survey.same_angles_up_to), is_new
+        return Reuse(self._salt, keeps, survey.same_angles_up_to, slides), is_new
+
+    def for_rest_of_call(self, survey: Survey, reuse: Reuse) -> Reuse:
+        """Once the model may have changed within a call: its later blocks are no use to any other."""
+        if self._peers.any("looking for changes", _code_of(survey) != self._probed_code):
+            self._seen = None
+            self._probe(survey)
+        self._refuse_if_wrong()
+        shares = reuse.salt is not None and self._verdict.is_pure and self.allows_sliding(survey)
+        salt = os.urandom(_NAME_BYTES) if shares else None
+        return replace(reuse, salt=salt, same_angles_up_to=survey.same_angles_up_to)
+
+    def _probe(self, survey: Survey) -> None:
+        self._verdict = probe(self._model, survey, self._peers) if survey.unknown_modules else Verdict()
+        self._probed_code = _code_of(survey)
+
+    def _refuse_if_wrong(self) -> None:
+        if self._verdict.refusal is not None:
+            raise ValueError(self._verdict.refusal)
 
 
-class _ModelState:
-    """What can be seen of a model's arithmetic. PyTorch does not count edits through `.data` or by fused optimisers."""
+class ModelState:
+    """All that can be seen of a model's arithmetic."""
 
     def __init__(self, survey: Survey) -> None:
-        self._survey = survey
-        self._values, self._digest = self._present_values(), self._present_digest()
+        self._survey, self._switches, self._python = survey, survey.switches(), survey.python_state()
+        self._checksum = self._present_checksum()
+        self.is_complete = not self._python.is_opaque
 
     def describes(self, survey: Survey) -> bool:
-        same = survey is self._survey and self._present_values() == self._values
-        return same and torch.equal(self._present_digest(), self._digest)
+        same = survey is self._survey and survey.switches() == self._switches and self._python.are_current()
+        return same and torch.equal(self._present_checksum(), self._checksum)
 
-    def _present_values(self) -> Hashable:
-        versions = tuple(tensor._version for tensor in self._survey.tensors if not tensor.is_inference())
-        return versions, inspection.python_values(self._survey.user_modules), self._survey.switches()
+    def _present_checksum(self) -> Tensor:
+        with only_modes():
+            return checksum(dict.fromkeys((*self._survey.tensors, *self._python.tensors)), self._survey.device)
 
-    def _present_digest(self) -> Tensor:
-        """Each matrix times one fixed vector, and the other tensors whole: the cost of about one decode step."""
-        parts, probes = [], {}
-        for tensor in map(Tensor.to_dense, self._survey.tensors):
-            tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-            if tensor.ndim > 1 and tensor.is_floating_point():
-                kind = (tensor.shape[-1], tensor.dtype, tensor.device)
-                if kind not in probes:
-                    probes[kind] = torch.arange(1, kind[0] + 1, device=tensor.device).sin().to(tensor.dtype)
-                with batch_invariant(False):
-                    tensor = nn.functional.linear(probes[kind][None], tensor.flatten(0, -2))
-            parts.append(tensor.flatten())
-        return torch.cat([part.to(self._survey.device, torch.float32) for part in parts])
+
+def _code_of(survey: Survey) -> object:
+    return [(m, type(m), type(m).forward, *filter(callable, vars(m).values())) for m in survey.unknown_modules]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from modelzoo.layers import Attention, PagedKVCache, RaggedBatch
+from modelzoo.layers import RaggedBatch
 from modelzoo.platforms import platform_for
 from modelzoo.runtime import protocol
 from modelzoo.runtime.advance import Advance, read_report, report_of
@@ -28,13 +28,6 @@ _MIN_TABLE_TOKENS = 4096
 _STEPS_BEFORE_SHRINKING = 8
 
 NOT_FINITE = "The model's logits are not finite. Check its weights or, in float16, try bfloat16."
-
-
-def empty_cache_for(model: nn.Module, block_size: int, num_blocks: int = 0) -> PagedKVCache:
-    """A cache for the model's attention layers, on its device and in its dtype."""
-    weight = next(model.parameters())
-    layers = [module for module in model.modules() if isinstance(module, Attention)]
-    return PagedKVCache(layers, num_blocks, block_size, device=weight.device, dtype=weight.dtype)
 
 
 class Download:
@@ -91,7 +84,15 @@ class Runner:
         if max_length > self.batch.max_length:
             self.reset(1 << (max_length - 1).bit_length())
         self.graphs.start_call(survey)
-        self._survey, self._last_step = survey, None
+        self._survey, self._switches, self._last_step = survey, survey.switches(), None
+
+    def is_set_for(self, survey: Survey) -> bool:
+        """Whether the next step would follow the model and the modes as they are now."""
+        return survey is self._survey and survey.switches() == self._switches and not self.graphs.are_stale()
+
+    def start_again(self, survey: Survey) -> None:
+        self.graphs.start_again(survey)
+        self._survey, self._switches, self._last_step = survey, survey.switches(), None
 
     def reset(self, max_length: int | None = None) -> None:
         """Start again with a new batch over the pool's cache, and no graphs."""

@@ -65,7 +65,7 @@ class Sampler:
             seen[: len(self._requests)] = seen[self._upload([rows.get(request, 0) for request in self._requests])]
         for row, request in enumerate(self._requests):
             if request not in rows:
-                seen[row].zero_().index_fill_(0, self._upload(request.tokens.tolist()), True)
+                seen[row].zero_().index_fill_(0, self._upload([t for t in request.tokens if t < seen.shape[1]]), True)
 
     def _upload(self, values: Sequence[int]) -> Tensor:
         return platform_for(self._seeds.device).upload(values, torch.int64, self._seeds.device)

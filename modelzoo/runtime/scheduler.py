@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Generic, NamedTuple, TypeVar
 
 from modelzoo.runtime.holdings import Holdings, Request
+from modelzoo.runtime.reuse import Reuse
 
 #: A step with a prompt in it is no graph, so newcomers wait until one seat in so many is free and then join together.
 _SEATS_PER_VACANCY = 16
@@ -40,6 +41,10 @@ class Scheduler(Generic[R]):
         self._max_sequences = max_batch_sequences
         self.preemptions = 0
 
+    @property
+    def waiting_tokens(self) -> int:
+        return sum(request.length for request in self._waiting)
+
     def schedule(self) -> list[Chunk[R]]:
         """The next step, or an empty list when all is done. Only its final chunk can be short of `is_last`."""
         if finished := [request for request in self._running if not request.needs_steps]:
@@ -67,6 +72,12 @@ class Scheduler(Generic[R]):
         if not chunks and self._waiting:
             raise MemoryError("The cache can no longer grow to hold a request: the device's free memory has shrunk.")
         return chunks
+
+    def change_reuse(self, reuse: Reuse) -> None:
+        """What has run so far may be found under the old salt. Running requests then offer nothing more."""
+        for request in self._running if self.holdings.reuse.keeps else ():
+            self.holdings.offer(request)
+        self.holdings.reuse = reuse
 
     def evict(self) -> None:
         """Give back every block. Unfinished requests are computed again if `schedule` is called later."""

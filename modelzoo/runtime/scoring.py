@@ -1,7 +1,7 @@
 """The scoring loop: prefill only, with the log-probability of each given token."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
@@ -58,18 +58,15 @@ def with_twins_joined(requests: Sequence[ScoringRequest]) -> list[ScoringRequest
 
 
 def run_scoring(
-    runner: Runner,
-    scheduler: Scheduler[ScoringRequest],
-    finish: Callable[[ScoringRequest], None],
-    report: Callable[[int], object],
-) -> None:
-    """Each step is queued before the one before it is read, so the device never idles."""
+    runner: Runner, scheduler: Scheduler[ScoringRequest], finish: Callable[[ScoringRequest], None]
+) -> Iterator[int]:
+    """Yields each step's number of tokens. It is queued before the one before it is read, so the device never idles."""
     in_flight = None
     while chunks := scheduler.schedule():
         ready, in_flight = in_flight, _launch(runner, chunks)
         if ready is not None:
             _collect(*ready, finish)
-        report(sum(chunk.stop - chunk.start for chunk in chunks))
+        yield sum(chunk.stop - chunk.start for chunk in chunks)
     if in_flight is not None:
         _collect(*in_flight, finish)
 

@@ -14,6 +14,10 @@ from modelzoo.platforms import platform_for
 from modelzoo.platforms.selection import switches
 from modelzoo.runtime import inspection
 from modelzoo.runtime.peers import group_of
+from modelzoo.runtime.user_code.state import PythonState
+
+_BACKENDS: Any = torch.backends
+_TOKENWISE = (nn.ModuleList, nn.ModuleDict, nn.Sequential, nn.Identity, nn.Linear, nn.Embedding, nn.Dropout)
 
 
 class Survey:
@@ -23,7 +27,7 @@ class Survey:
         named = list(model.named_modules())
         self.modules = [module for _, module in named]
         weight = next(model.parameters())
-        self.device = weight.device
+        self.device, self.dtype = weight.device, weight.dtype
         #: The ranks that the model is split between.
         self.group = group_of(self.modules)
         for module in self.modules:
@@ -37,6 +41,8 @@ class Survey:
             *((layer, layer.num_kv_heads, layer.head_dim, layer.sliding_window) for layer in attention),
         )
         self.user_modules = stock.with_user_code(self.modules)
+        #: Those that may let tokens meet. Some of PyTorch's own do, such as a convolution.
+        self.unknown_modules = [*self.user_modules, *filter(_may_mix_tokens, self.modules)]
         self.has_own_attention = any(isinstance(module, Attention | CacheWrite) for module in self.user_modules)
         ropes: list[Any] = [module for module in self.modules if hasattr(type(module), "cos_sin")]
         #: Prompts longer than this may rotate their keys differently, each by its own length.
@@ -47,11 +53,14 @@ class Survey:
             if isinstance(rope, RotaryEmbedding):  # Its first use would move its table, which would look like a change.
                 rope.frequencies_on(self.device)
         self._interception = next(filter(None, (_interception(*entry) for entry in named)), None)
-        self._snapshot = inspection.Snapshot(self.modules, Rotation)
+        self._snapshot = inspection.Snapshot(self.modules, Rotation, others=(vars(nn.functional), vars(torch.Tensor)))
         self.tensors = [tensor for tensor in self._snapshot.tensors if not tensor.is_meta]
 
     def is_current(self) -> bool:
         return self._snapshot.is_current()
+
+    def python_state(self) -> PythonState:
+        return PythonState(self.user_modules, self.modules)
 
     def why_python_must_run(self) -> str | None:
         """Why the model's Python must see every token of every step, if it must."""
@@ -60,7 +69,8 @@ class Survey:
     def switches(self) -> tuple[Hashable, ...]:
         """What, outside the model, decides its arithmetic."""
         ours = switches.native, switches.strict, bool(switches.batch_invariant)
-        return platform_for(self.device), *ours, torch.backends.cuda.matmul.fp32_precision
+        products = [_BACKENDS.cuda.matmul.fp32_precision, _BACKENDS.mkldnn.matmul.fp32_precision]
+        return platform_for(self.device), *ours, *products, inspection.global_interception(self.device)
 
 
 @contextmanager
@@ -74,6 +84,10 @@ def evaluating(modules: Iterable[nn.Module]) -> Iterator[None]:
     finally:
         for attributes in training:
             attributes["training"] = True
+
+
+def _may_mix_tokens(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("torch.nn.modules.") and type(module) not in _TOKENWISE
 
 
 def _interception(name: str, module: nn.Module) -> str | None:

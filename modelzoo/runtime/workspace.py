@@ -5,6 +5,8 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -14,12 +16,23 @@ from modelzoo.platforms import batch_invariant, platform_for
 from modelzoo.runtime.block_pool import BlockPool, Limits
 from modelzoo.runtime.holdings import Holdings
 from modelzoo.runtime.peers import Peers
-from modelzoo.runtime.reuse import ReusePolicy
-from modelzoo.runtime.runner import Runner, empty_cache_for
+from modelzoo.runtime.protocol import empty_cache_for
+from modelzoo.runtime.reuse import ModelState, ReusePolicy
+from modelzoo.runtime.runner import Runner
 from modelzoo.runtime.scheduler import R, Scheduler
 from modelzoo.runtime.survey import Survey, evaluating
 
 T = TypeVar("T")
+
+
+@dataclass
+class _Call:
+    #: The survey and the switches that its blocks are being computed with.
+    terms: tuple[Survey, object]
+    #: Only until its caller has run, who may edit a weight and put it back unseen.
+    shares_with_others: bool
+    #: If its own requests share blocks from either side of a callback: the model that filled those.
+    state: ModelState | None
 
 
 class Workspace:
@@ -29,22 +42,22 @@ class Workspace:
         self._model = model
         self._is_invariant = is_invariant
         self._limits = limits
-        self._policy = ReusePolicy(keeps_prefixes)
         self._lock = threading.Lock()
         self._running_thread: int | None = None
-        #: Those of the calls that may hold blocks, and which of these calls have ended.
-        self._schedulers: list[Scheduler] = []
+        #: The calls that may hold blocks, and which of them have ended.
+        self._calls: dict[Scheduler, _Call] = {}
         self._ended: deque[Scheduler] = deque()
         #: Set while blocks or graphs are being changed. An error or Ctrl-C may then have stopped that anywhere.
         self._is_midway = False
         with torch.inference_mode(False), evaluating(model.modules()):
             self._survey = Survey(model)
             self.peers = Peers(self._survey.group)
+            self._policy = ReusePolicy(model, keeps_prefixes, self.peers)
             self.pool = BlockPool(empty_cache_for(model, limits.block_size), limits, self.peers)
             self.runner = Runner(model, self.pool, limits, self.peers)
 
-    def in_turn(self, work: Callable[[], T], *, resumes: bool = False) -> T:
-        """Give `work` sole use of the model, in eval mode. Unless it `resumes` a stream, first follow any change.
+    def in_turn(self, work: Callable[[], T]) -> T:
+        """Give `work` sole use of the model, as it is now, in eval mode.
 
         This is no context manager, since Ctrl-C at the edge of one would leave the lock taken.
         """
@@ -56,15 +69,11 @@ class Workspace:
                 self._running_thread = threading.get_ident()
                 modes.enter_context(evaluating(self._survey.modules))
                 self._reclaim_blocks()
-                if not resumes and not self._survey.is_current():
-                    modes.enter_context(evaluating(self._model.modules()))
-                    survey = Survey(self._model)
-                    if survey.cache_layout != self._survey.cache_layout:
-                        self.clear()
-                    self._survey = survey
+                self._modes = modes
+                self.follow_model()
                 if self._is_invariant:
                     modes.enter_context(batch_invariant())
-                self._is_midway = resumes
+                self._is_midway = False
                 result = work()
                 self._is_midway = False
                 self._reclaim_blocks()
@@ -78,34 +87,48 @@ class Workspace:
             finally:
                 self._running_thread = None
 
+    def follow_model(self) -> None:
+        """Within a turn, after the caller's code has run."""
+        if not self._survey.is_current():
+            self._modes.enter_context(evaluating(self._model.modules()))
+            survey = Survey(self._model)
+            if survey.cache_layout != self._survey.cache_layout:
+                self.clear()
+            self._survey = survey
+
     def agree_on(self, call: object) -> None:
         """With a split model: check that every rank has been asked the same, and would run it in the same steps."""
         if self.peers.group is not None:
             self.peers.agree("the prompts or the options", call)
-            survey, limits = self._survey, (self._limits, self._policy.keeps)
-            code = survey.why_python_must_run() is None, len(survey.user_modules), survey.switches()[1:]
-            self.peers.agree("the engine's settings, or the model's hooks or code", (limits, code))
-
-    @property
-    def shares_prefixes(self) -> bool:
-        return self._policy.allows_reuse(self._survey)
+            self._agree_on_code()
 
     def fit(self, tokens: int) -> int:
         """The smaller of `tokens` and the longest sequence that a call starting now could serve."""
-        return self.pool.fit(tokens, slides=self.shares_prefixes)
+        return self.pool.fit(tokens, slides=self._policy.allows_sliding(self._survey))
 
-    def start(self, requests: list[R], *, is_stream: bool = False) -> Scheduler[R]:
-        """Start a call, during a turn. It ends with that turn, unless it is a stream."""
+    def start(
+        self,
+        requests: list[R],
+        *,
+        is_stream: bool = False,
+        has_callback: bool = False,
+        merged: Callable[[list[R]], list[R]] = list,
+    ) -> Scheduler[R]:
+        """Start a call, during a turn. It ends with that turn, unless it is a stream.
+
+        Where requests may share work, only those that `merged` gives are run.
+        """
+        reuse, is_new = self._policy.for_call(self._survey)
         self._is_midway = True
         longest = max((request.max_length for request in requests), default=1)
         self.runner.start_call(self._survey, longest)
-        reuse, is_new = self._policy.for_call(self._survey)
-        # One rank alone may have seen its share of the weights change, or have been interrupted.
+        # One rank alone may have been interrupted.
         blocks = [(group.size, group.num_free, len(group.named)) for group in self.pool.groups]
         if not self.peers.are_alike("starting a call", (is_new, blocks, self.runner.graphs.state())):
             self.clear()
             self.runner.start_call(self._survey, longest)
             reuse, is_new = self._policy.for_call(self._survey)
+        requests = requests if reuse.salt is None else merged(requests)
         for group in self.pool.groups if is_new else ():
             group.forget_idle()
         workspace = weakref.proxy(self)  # With a cycle, deleting the engine would not free the cache at once.
@@ -113,8 +136,28 @@ class Workspace:
         scheduler = Scheduler(requests, holdings, self.runner.batch.max_tokens, self.runner.batch.max_sequences)
         if not is_stream:
             self.end(scheduler)
-        self._schedulers.append(scheduler)
+        shares = has_callback and len(requests) > 1 and any(request.names is not None for request in requests)
+        state = ModelState(self._survey) if shares else None
+        self._calls[scheduler] = _Call((self._survey, self._survey.switches()), reuse.keeps, state)
         return scheduler
+
+    def resume(self, scheduler: Scheduler) -> None:
+        """Go on with a call, after its caller has had the chance to change the model, the modes or any weight."""
+        survey, call = self._survey, self._calls[scheduler]
+        terms = survey, survey.switches()
+        changes = not self.runner.is_set_for(survey), terms != call.terms or call.shares_with_others
+        is_unset, has_changed = map(any, zip(*self.peers.every("resuming a call", changes), strict=True))
+        if is_unset or has_changed:
+            self._agree_on_code()
+            reuse = self._policy.for_rest_of_call(survey, scheduler.holdings.reuse)
+            self._is_midway = True
+            scheduler.change_reuse(reuse)
+            call.terms, call.shares_with_others = terms, False
+        self._is_midway = True
+        if is_unset:
+            self.runner.start_again(survey)
+        if call.state is not None:  # Reading every weight costs too much for each step, but little beside a prompt.
+            scheduler.holdings.before_sharing = partial(Workspace._look_for_edits, weakref.proxy(self), call)
 
     def end(self, scheduler: Scheduler) -> None:
         """This needs no turn, since a stream may be closed at any moment. The next one takes its blocks back."""
@@ -123,7 +166,7 @@ class Workspace:
     def clear(self) -> None:
         """Free the cache and the graphs, whatever state they are in. Open streams compute their tokens again."""
         self._is_midway = True
-        for scheduler in self._schedulers:
+        for scheduler in self._calls:
             scheduler.restart()
         device = self.pool.cache.device
         self.pool.replace(empty_cache_for(self._model, self._limits.block_size))
@@ -131,19 +174,29 @@ class Workspace:
         self.runner.reset()
         platform_for(device).release_memory()
 
+    def _look_for_edits(self, call: _Call, holdings: Holdings) -> None:
+        if self.peers.any("looking for changes", call.state is None or not call.state.describes(self._survey)):
+            holdings.reuse = self._policy.for_rest_of_call(self._survey, holdings.reuse)
+            call.state = ModelState(self._survey)
+
+    def _agree_on_code(self) -> None:
+        survey, limits = self._survey, (self._limits, self._policy.keeps)
+        code = survey.why_python_must_run() is None, len(survey.unknown_modules), survey.switches()[1:]
+        self.peers.agree("the engine's settings, or the model's hooks or code", (limits, code))
+
     def _reclaim_blocks(self) -> None:
         if self._is_midway:
             self.clear()
         while self._ended:
             self._is_midway = True
             self.pool.forget_free_memory()
-            if self._ended[0] in self._schedulers:
+            if self._ended[0] in self._calls:
                 self._ended[0].evict()
-                self._schedulers.remove(self._ended[0])
+                del self._calls[self._ended[0]]
             self._ended.popleft()
         self._is_midway = False
 
     def _evict_others(self, asking: Holdings) -> None:
-        for scheduler in self._schedulers:
+        for scheduler in self._calls:
             if scheduler.holdings is not asking:
                 scheduler.evict()

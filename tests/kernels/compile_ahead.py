@@ -30,7 +30,7 @@ from modelzoo.platforms.triton.attention_backward import dense_attention_backwar
 from modelzoo.runtime.advance import Advance
 from modelzoo.runtime.fusion import plans_for
 from modelzoo.runtime.options import Rules
-from modelzoo.runtime.runner import empty_cache_for
+from modelzoo.runtime.protocol import empty_cache_for
 from modelzoo.runtime.sampler import Sampler
 from tests.support import posing_as
 

@@ -20,7 +20,7 @@ from modelzoo.conformance.families import FAMILY_OPTIONS, SIZES, config_of
 from modelzoo.layers import RaggedBatch
 from modelzoo.platforms import use_platform
 from modelzoo.runtime.options import Rules
-from modelzoo.runtime.runner import empty_cache_for
+from modelzoo.runtime.protocol import empty_cache_for
 from modelzoo.runtime.sampler import Sampler
 from tests.support import DEVICE, posing_as
 from tests.vendors import torch_npu_stand_in as stand_in
