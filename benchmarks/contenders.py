@@ -18,6 +18,7 @@ from modelzoo.benchmark import engine_seconds
 from modelzoo.models import CausalLM
 from modelzoo.platforms.clock import now, seconds
 from modelzoo.platforms.cpu import has_product_for
+from modelzoo.runtime.options import Options
 
 COMPILED, IN_FP32 = "transformers, compiled", "transformers, fp32"
 #: Padded `generate` holds every prompt's activations at once, and 256 long ones do not fit beside a large model.
@@ -47,8 +48,20 @@ def our_model(shape: str, device: torch.device) -> CausalLM:
 
 
 def our_seconds(model: CausalLM, workload: Variant) -> float:
+    if workload.streams:
+        return _stream_seconds(model, workload)
     with _native_norms(model) if workload.native_norms else nullcontext():
         return engine_seconds(model, workload, batch_invariant=workload.batch_invariant)
+
+
+def _stream_seconds(model: CausalLM, workload: Variant) -> float:
+    engine, (prompt,) = Engine(model), workload.prompts(model.config.vocab_size)
+
+    def taken(new_tokens: int) -> float:
+        options: Options = {**workload.sampling, "max_new_tokens": new_tokens, "ignore_eos": True}
+        return seconds(lambda: list(engine.stream(prompt, **options)), model.device)
+
+    return taken(workload.new_tokens) - taken(1)
 
 
 def scoring_bytes(shape: str, device: torch.device) -> int:

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from modelzoo.benchmark.workloads import KINDS, USUAL_KINDS, Workload
 from modelzoo.runtime.options import Options
 
-VARIANTS = ("sampled", "batches", "long", "subclass", "queue", "invariant")
+VARIANTS = ("sampled", "batches", "long", "subclass", "stream", "queue", "invariant")
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,7 @@ class Variant(Workload):
     condition: str = ""
     native_norms: bool = False
     batch_invariant: bool = False
+    streams: bool = False
 
     @classmethod
     def named(cls, name: str, on_cpu: bool) -> list["Variant"]:
@@ -27,6 +28,7 @@ class Variant(Workload):
             "batches": [replace(decode, condition=f"batch {n}", prompt_lengths=lengths * n) for n in (2, 4, 8, 16, 32)],
             "long": [replace(decode, condition=f"context {long:,}", prompt_lengths=[long])],
             "subclass": [replace(decode, condition="subclassed norms", native_norms=True)],
+            "stream": [replace(decode, condition="streamed", streams=True)],
             "invariant": [
                 replace(plain[kind], condition="batch-invariant", batch_invariant=True) for kind in USUAL_KINDS
             ],
@@ -38,5 +40,5 @@ class Variant(Workload):
 
     @property
     def has_peers(self) -> bool:
-        is_usual = not (self.sampling["temperature"] or self.native_norms or self.batch_invariant)
+        is_usual = not (self.sampling["temperature"] or self.native_norms or self.batch_invariant or self.streams)
         return not self.condition or (self.kind == "decode" and is_usual)

@@ -12,13 +12,13 @@ from torch.nn.modules import module as torch_module
 from modelzoo.platforms import cpu
 from modelzoo.platforms.overrides import override
 
-_PLACE = (Tensor.data_ptr, Tensor.stride, operator.attrgetter("dtype", "shape"))
+_guards: Any = torch._C._dynamo.guards
 
 
 class Snapshot:
     """What some modules and their classes hold, by identity, and where their tensors are. Weights may change in place.
 
-    It is quick enough to check whenever the caller has run, and keeps what it saw alive.
+    It is quick enough to check after each token of a stream, and keeps what it saw alive.
     """
 
     def __init__(
@@ -26,26 +26,46 @@ class Snapshot:
     ) -> None:
         self._modules = list(modules)
         classes = {base for cls in {*map(type, self._modules), *other_classes} for base in cls.__mro__}
-        namespaces: list[Mapping[Any, Any]] = [*others, *(vars(cls) for cls in classes - {object})]
-        for m in self._modules:
-            namespaces += (vars(m), m._modules, m._parameters, m._buffers, m._forward_hooks, m._forward_pre_hooks)
-        self._views = [namespace.values() for namespace in namespaces]
-        self._contents = self._present_contents()
+        shared = [*others, *(vars(cls) for cls in classes - {object})]
+        own = [
+            namespace
+            for m in self._modules
+            for namespace in (vars(m), m._modules, m._parameters, m._buffers, m._forward_hooks, m._forward_pre_hooks)
+        ]
+        self._empty, self._filled = [each for each in own if not each], list(filter(None, own))
+        self._shared_views = [namespace.values() for namespace in shared]
+        self._versions = list(map(_guards.dict_version, self._filled))
+        self._classes, self._contents = self._present_classes(), self._present_contents()
         #: Parameters, buffers and bare tensors alike.
-        self.tensors = list(dict.fromkeys(value for value in self._contents if isinstance(value, Tensor)))
+        self.tensors = list(dict.fromkeys(each for each in self._classes + self._contents if isinstance(each, Tensor)))
         self._strided = [tensor for tensor in self.tensors if tensor.layout == torch.strided]
-        self._places = self._present_places()
+        self._addresses, self._layouts = list(map(Tensor.data_ptr, self._strided)), self._present_layouts()
+        self._guard = _guards.TensorGuards(*self._strided, dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
     def is_current(self) -> bool:
-        contents = self._present_contents()
-        same = len(contents) == len(self._contents) and all(map(operator.is_, contents, self._contents))
-        return same and self._present_places() == self._places
+        """torch.compile's helpers answer quickly, but also report a value that was put back, or a gradient's switch."""
+        if any(self._empty) or not _are_identical(self._present_classes(), self._classes):
+            return False
+        if (versions := list(map(_guards.dict_version, self._filled))) != self._versions:
+            if not _are_identical(self._present_contents(), self._contents):
+                return False
+            self._versions = versions
+        if list(map(Tensor.data_ptr, self._strided)) != self._addresses:
+            return False
+        return self._guard.check(*self._strided) or self._present_layouts() == self._layouts
+
+    def _present_classes(self) -> list[Any]:
+        return [*map(type, self._modules), *chain.from_iterable(self._shared_views)]
 
     def _present_contents(self) -> list[Any]:
-        return [*map(type, self._modules), *chain.from_iterable(self._views)]
+        return [*chain.from_iterable(namespace.values() for namespace in self._filled)]
 
-    def _present_places(self) -> list[Hashable]:
-        return [*chain.from_iterable(map(read, self._strided) for read in _PLACE)]
+    def _present_layouts(self) -> list[Hashable]:
+        return [(tensor.dtype, tensor.shape, tensor.stride()) for tensor in self._strided]
+
+
+def _are_identical(first: list[Any], second: list[Any]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
 def global_interception(device: torch.device) -> str | None:
