@@ -22,7 +22,9 @@ class DeferredLogits:
         self._tensors, self._settings = (head.weight, head.bias), self._present_settings()
         self._checksum = self._present_checksum()
         kind = hidden.device.type
-        self._autocast = (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+        self._autocast = (
+            None if hidden.is_meta else (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+        )
         self._has_gradient = torch.is_grad_enabled()
         self._switches = None if torch.compiler.is_compiling() else same_switches()
 
@@ -35,7 +37,7 @@ class DeferredLogits:
         with (
             torch.inference_mode(self._hidden.is_inference()),
             torch.set_grad_enabled(self._has_gradient),
-            torch.autocast(*self._autocast),
+            torch.autocast(*self._autocast) if self._autocast else nullcontext(),
             self._switches or nullcontext(),
         ):
             return self._processor(self._hidden, self._head)
@@ -44,7 +46,9 @@ class DeferredLogits:
         head, (weight, bias) = self._head, self._tensors
         if not is_repeatable(self._processor, head) or head.weight is not weight or head.bias is not bias:
             return False
-        return self._present_settings() == self._settings and torch.equal(self._present_checksum(), self._checksum)
+        return self._present_settings() == self._settings and (
+            self._hidden.is_meta or torch.equal(self._present_checksum(), self._checksum)
+        )
 
     def _present_settings(self) -> tuple[object, ...]:
         processor = self._processor

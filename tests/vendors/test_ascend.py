@@ -14,7 +14,7 @@ from modelzoo import Engine, layers
 from modelzoo.conformance.families import FAMILY_OPTIONS, SIZES
 from modelzoo.conformance.inputs import Inputs
 from modelzoo.conformance.layer_cases import LAYER_CASES
-from modelzoo.platforms import strict, use_platform
+from modelzoo.platforms import overrides, strict, use_platform
 from tests.families import MOE_FAMILIES, fields_of
 from tests.support import (
     DEVICE,
@@ -85,13 +85,15 @@ def test_a_family_runs_exactly_these_operators_and_fallbacks(family):
 
 
 @pytest.mark.parametrize("family", FAMILY_OPTIONS)
-def test_a_family_meets_the_error_rule(family, tmp_path):
+def test_a_family_meets_the_error_rule(family, tmp_path, monkeypatch):
     # A rounding that flips a router's choice dwarfs all others, so it takes many tokens for them to even out.
     lengths = [*range(40, 140, 4)] * 4 if family in MOE_FAMILIES else (1, 9, 30, 60, 100, 125, 170)
     # No window binds the larger runs, so that their attention is the vendor's too.
     changes = {"sliding_window": 256} if family in MOE_FAMILIES else {}
     source = save_checkpoint(tmp_path, fields_of(family, SIZES, **changes), std=0.05)
     engine = Engine.from_pretrained(source, dtype=torch.float16, max_batch_tokens=1000 if changes else 150)
+    # This mode changes no result, so the kernels need not stand aside for it.
+    monkeypatch.setattr(overrides, "_HEEDED_MODES", (*overrides._HEEDED_MODES, QuickProducts.__module__))
     with QuickProducts():
         ratios = error_ratios(engine, reference(source, torch.float16), reference(source), random_prompts(*lengths), 24)
     assert max(ratios.values()) <= 1.5, ratios

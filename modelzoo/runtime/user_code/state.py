@@ -179,7 +179,7 @@ class _Walk:
         """Whether this is the user's own Python module. Other libraries' state is not ours to put back."""
         if (package := _package(module_name)) in _STATELESS:
             return False
-        is_installed = "-packages" in (getattr(sys.modules.get(package), "__file__", None) or "")
+        is_installed = "-packages" in str(getattr(sys.modules.get(package), "__file__", ""))
         is_library = package in sys.stdlib_module_names or (is_installed and package not in self._own_packages)
         self.is_opaque |= is_library
         return not is_library
