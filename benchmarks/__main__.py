@@ -14,10 +14,10 @@ from benchmarks.race import time_model
 from benchmarks.shapes import SHAPES
 from benchmarks.startup import command_lines, startups
 from benchmarks.variants import VARIANTS, Variant
-from modelzoo.benchmark import tables
-from modelzoo.benchmark.timing import Ceilings, Timing
-from modelzoo.benchmark.workloads import KINDS, USUAL_KINDS
 from modelzoo.platforms import platform_for, resolve_device
+from modelzoo.throughput import tables
+from modelzoo.throughput.timing import Ceilings, Timing
+from modelzoo.throughput.workloads import KINDS, USUAL_KINDS
 
 SMALL_SHAPE = "Llama-3.2-1B"
 SMALL_CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -7,7 +7,7 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from modelzoo.benchmark.timing import Timing
+from modelzoo.throughput.timing import Timing
 
 _COLORS = ("#1f6feb", "#c3cad3", "#7d8794")
 

@@ -14,11 +14,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from benchmarks.shapes import SHAPES
 from benchmarks.variants import Variant
 from modelzoo import Engine, from_config, from_pretrained
-from modelzoo.benchmark import engine_seconds
 from modelzoo.models import CausalLM
 from modelzoo.platforms.clock import now, seconds
-from modelzoo.platforms.cpu import has_product_for
-from modelzoo.runtime.options import Options
+from modelzoo.platforms.cpu import has_matmul_for
+from modelzoo.runtime.requests.options import Options
+from modelzoo.throughput import engine_seconds
 
 COMPILED, IN_FP32 = "transformers, compiled", "transformers, fp32"
 #: Padded `generate` holds every prompt's activations at once, and 256 long ones do not fit beside a large model.
@@ -89,7 +89,7 @@ def peer_timer(name: str, shape: str, device: torch.device) -> Callable[[Variant
     """It gives None where this kind of transformers has no part in a workload, or does not fit in memory."""
     model = transformers_model(shape, device, torch.float32 if name == IN_FP32 else torch.bfloat16)
     # Without instructions for the dtype, one long prompt would take over a minute.
-    only_decodes = name == COMPILED or (device.type == "cpu" and not has_product_for(model.dtype))
+    only_decodes = name == COMPILED or (device.type == "cpu" and not has_matmul_for(model.dtype))
 
     def measure(workload: Variant) -> float | None:
         if workload.has_peers and (not only_decodes or workload.label == "decode"):

@@ -10,8 +10,8 @@ import torch
 from modelzoo import layers
 from modelzoo.layers.logits import Logprobs
 from modelzoo.platforms import use_platform
-from modelzoo.runtime.options import Rules
-from modelzoo.runtime.sampler import Draw
+from modelzoo.runtime.execution.sampler import Draw
+from modelzoo.runtime.requests.options import SamplingParams
 
 ROWS, DTYPES = (1, 4096), (torch.bfloat16, torch.float32)
 _WIDTH, _VOCABULARY, _HEADS = 2048, 49152, (9, 3, 64)
@@ -53,7 +53,7 @@ def _cases(rows: int, dtype: torch.dtype) -> Iterator[tuple[str, Any, Sequence[A
     yield "Experts", layers.Experts(60, 512, 352).to(dtype), [random(512), *router(logits)]
     logits, numbers = random(_VOCABULARY)[:256], torch.arange(min(rows, 256))
     yield "Logprobs", Logprobs(), [logits]
-    yield "Sampling with top-p", Draw(), [logits, numbers, numbers, Rules(0.8, 0, 0.9, 0.0, 1.0)]
+    yield "Sampling with top-p", Draw(), [logits, numbers, numbers, SamplingParams(0.8, 0, 0.9, 0.0, 1.0)]
 
 
 def _race(layer: Any, inputs: Sequence[Any]) -> tuple[float, float]:

@@ -16,7 +16,7 @@ from lm_eval.api.registry import get_model
 from lm_eval.tasks import TaskManager
 
 from modelzoo import evaluation
-from modelzoo.platforms.cpu import has_product_for
+from modelzoo.platforms.cpu import has_matmul_for
 
 #: The harness's model name and arguments for each column.
 CONTENDERS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -102,7 +102,7 @@ def _load(contender: str, checkpoint: str, device: str) -> None:
 @cache
 def _loaded(contender: str, checkpoint: str, device: str) -> Any:
     name, arguments = CONTENDERS[contender]
-    if name == "hf" and device == "cpu" and not has_product_for(torch.bfloat16):
+    if name == "hf" and device == "cpu" and not has_matmul_for(torch.bfloat16):
         arguments = {**arguments, "dtype": "float32"}  # In the checkpoint's bf16, it would take an hour.
     model = get_model(name)(pretrained=checkpoint, device=device, **arguments)
     for task_name in _TASKS:  # To compile kernels. Ours depend on the number of rows.

@@ -12,8 +12,8 @@ import torch
 from benchmarks import llama_cpp_peer
 from benchmarks.contenders import our_model, our_seconds, peer_timer
 from benchmarks.variants import Variant
-from modelzoo.benchmark.floor import floor_seconds
-from modelzoo.benchmark.timing import Ceilings, Timing
+from modelzoo.throughput.floor import floor_seconds
+from modelzoo.throughput.timing import Ceilings, Timing
 
 #: A workload's seconds for modelzoo, for the floor, and for each peer.
 _Result = tuple[float, float, dict[str, float | None]]

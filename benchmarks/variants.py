@@ -2,8 +2,8 @@
 
 from dataclasses import asdict, dataclass, replace
 
-from modelzoo.benchmark.workloads import KINDS, USUAL_KINDS, Workload
-from modelzoo.runtime.options import Options
+from modelzoo.runtime.requests.options import Options
+from modelzoo.throughput.workloads import KINDS, USUAL_KINDS, Workload
 
 VARIANTS = ("sampled", "batches", "long", "subclass", "stream", "queue", "invariant")
 

@@ -1,23 +1,26 @@
 """Layers that run a platform's kernels where they can, and plain PyTorch where they cannot."""
 
 from modelzoo.layers.activation import GeluAndMul, SiluAndMul
-from modelzoo.layers.attention import Attention
-from modelzoo.layers.batch import PaddedBatch, RaggedBatch
+from modelzoo.layers.attention.cache_write import CacheWrite
+from modelzoo.layers.attention.causal import Attention
+from modelzoo.layers.attention.seam import attend
+from modelzoo.layers.attention.slot_table import SlotTable
+from modelzoo.layers.attention.staged import TokenAttention
+from modelzoo.layers.dispatch.op import FallbackError, MultiPlatformOp, kernel
+from modelzoo.layers.dispatch.swappable import Swappable
+from modelzoo.layers.distributed.split import Split
 from modelzoo.layers.embedding import Embedding
-from modelzoo.layers.experts import Experts
-from modelzoo.layers.kv_cache import CacheWrite, PagedKVCache
+from modelzoo.layers.fusion.seams import add_branch, project
 from modelzoo.layers.linear import Linear, Packing
 from modelzoo.layers.logits import LogitsProcessor
 from modelzoo.layers.mlp import MLP, GatedMLP
-from modelzoo.layers.moe import MoE, TopKRouter
-from modelzoo.layers.norm import Gemma3RMSNorm, GemmaRMSNorm, LayerNorm, RMSNorm
-from modelzoo.layers.op import FallbackError, MultiPlatformOp, kernel
+from modelzoo.layers.moe.experts import Experts
+from modelzoo.layers.moe.mixture import MoE, TopKRouter
+from modelzoo.layers.norm.norms import Gemma3RMSNorm, GemmaRMSNorm, LayerNorm, RMSNorm
 from modelzoo.layers.parallel import ColumnParallelLinear, ParallelExperts, RowParallelLinear, VocabParallelEmbedding
-from modelzoo.layers.rope import RotaryEmbedding, Rotation
-from modelzoo.layers.slot_table import SlotTable
-from modelzoo.layers.split import Split
-from modelzoo.layers.swappable import Swappable
-from modelzoo.layers.token_attention import TokenAttention
+from modelzoo.layers.rope.rotary import RotaryEmbedding, Rotation
+from modelzoo.layers.state.batch import PaddedBatch, RaggedBatch
+from modelzoo.layers.state.kv_cache import PagedKVCache
 
 __all__ = [
     "MLP",
@@ -52,5 +55,8 @@ __all__ = [
     "TokenAttention",
     "TopKRouter",
     "VocabParallelEmbedding",
+    "add_branch",
+    "attend",
     "kernel",
+    "project",
 ]

@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from modelzoo.layers.gradients import differentiable
-from modelzoo.layers.op import kernel, widen
-from modelzoo.layers.repeating import RepeatingOp
+from modelzoo.layers.dispatch.gradients import differentiable
+from modelzoo.layers.dispatch.op import kernel, widen
+from modelzoo.layers.dispatch.repeating import RepeatingOp
 from modelzoo.platforms import cpu, platform_for
+from modelzoo.platforms.fused import Epilogue
 
 #: The activations that `config.json` may name, and what each one is.
 ACTIVATIONS = {
@@ -40,7 +41,7 @@ class SiluAndMul(RepeatingOp):
         return _ascend_gated(x, "silu")
 
     def forward_cpu(self, x: Tensor) -> Tensor:
-        return cpu.kernels.finished(_checked(x), "silu", True)
+        return cpu.kernels.finished(_checked(x), Epilogue("silu", gated=True))
 
 
 class GeluAndMul(RepeatingOp):
@@ -65,7 +66,7 @@ class GeluAndMul(RepeatingOp):
         return _ascend_gated(x, gelu_named(self.approximate))
 
     def forward_cpu(self, x: Tensor) -> Tensor:
-        return cpu.kernels.finished(_checked(x), gelu_named(self.approximate), True)
+        return cpu.kernels.finished(_checked(x), Epilogue(gelu_named(self.approximate), gated=True))
 
     def _launch_inputs(self) -> tuple[Hashable, tuple[Tensor, ...]]:
         return self.approximate, ()
@@ -91,6 +92,10 @@ def activate(x: Tensor, activation: str) -> Tensor:
         wide = widen(x)
         return (0.5 * wide * (1 + torch.erf(wide * 0.5**0.5))).to(x.dtype)
     return F.silu(x) if activation == "silu" else F.gelu(x, approximate="none" if activation == "gelu" else "tanh")
+
+
+def soft_capped(x: Tensor, cap: float | None) -> Tensor:
+    return x if cap is None else (cap * torch.tanh(widen(x) / cap)).to(x.dtype)
 
 
 def gated(x: Tensor, activation: str) -> Tensor:

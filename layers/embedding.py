@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from modelzoo.layers.op import MultiPlatformOp
+from modelzoo.layers.dispatch.op import MultiPlatformOp
 
 
 class Embedding(MultiPlatformOp, nn.Embedding):

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from modelzoo.layers.op import MultiPlatformOp
+from modelzoo.layers.dispatch.op import MultiPlatformOp, kernel
+from modelzoo.layers.fusion.seams import streamed_linear
 from modelzoo.platforms import cpu
 
 
@@ -14,9 +15,17 @@ class Linear(MultiPlatformOp, nn.Linear):
     """`nn.Linear`, with the same arguments, as a dispatched layer."""
 
     slot: str | None = "linear"
+    #: The ranks whose shares add up to its output, if it is split so.
+    summing_group: Any = None
 
     def forward_native(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight, self.bias)
+
+    @kernel(backward=True)
+    def forward_cuda(self, x: Tensor) -> Tensor:
+        return streamed_linear(x, self.weight, self.bias)
+
+    forward_hip = forward_xpu = forward_cuda
 
     def decline_cpu(self, x: Tensor, *args: Any, **kwargs: Any) -> str | None:
         weight, bias = self.weight, self.bias
@@ -34,8 +43,8 @@ class Linear(MultiPlatformOp, nn.Linear):
 
 def cpu_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if x.ndim == 2:
-        return cpu.kernels.product(x, weight, bias)
-    values = cpu.kernels.product(x[None].flatten(0, -2), weight, bias)
+        return cpu.kernels.matmul(x, weight, bias)
+    values = cpu.kernels.matmul(x[None].flatten(0, -2), weight, bias)
     return values.view(*x.shape[:-1], values.shape[1])
 
 

@@ -10,13 +10,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from modelzoo.layers.batch import RaggedBatch
-from modelzoo.layers.gradients import WithTensors, differentiable, is_intercepted, is_transformed, recomputed
+from modelzoo.layers.activation import soft_capped
+from modelzoo.layers.dispatch.gradients import WithTensors, differentiable, is_transformed, recomputed
+from modelzoo.layers.dispatch.op import KernelOp, MultiPlatformOp, kernel, widen
+from modelzoo.layers.dispatch.stock import why_changed
+from modelzoo.layers.distributed.reductions import gathered
+from modelzoo.layers.fusion.seams import project
 from modelzoo.layers.linear import Linear
-from modelzoo.layers.op import KernelOp, MultiPlatformOp, kernel, widen
-from modelzoo.layers.parallel import ColumnParallelLinear
-from modelzoo.layers.reductions import gathered
-from modelzoo.layers.stock import PatchedClasses
+from modelzoo.layers.state.batch import RaggedBatch
 from modelzoo.platforms import cpu
 from modelzoo.platforms.overrides import override
 
@@ -124,12 +125,12 @@ class LogitsProcessor(MultiPlatformOp):
     def forward_native(self, hidden: Tensor, head: Head, batch: RaggedBatch | None = None) -> Tensor:
         if batch is not None and not batch.all_logits:
             hidden = batch.last_tokens(hidden)
-        logits = head(hidden)
+        logits = project(head, hidden, soft_cap=self.soft_cap if self.scale == 1 else None)
         if self.group is not None:
             logits = gathered(logits, self.group)
         if logits.shape[-1] > (self.kept_columns or logits.shape[-1]):
             logits = logits[..., : self.kept_columns]
-        return soft_capped(logits if self.scale == 1 else logits * self.scale, self.soft_cap)
+        return logits if self.scale == 1 else soft_capped(logits * self.scale, self.soft_cap)
 
     def token_logprobs(self, hidden: Tensor, head: Head, targets: Tensor) -> TokenLogprobs:
         """The log-probability that each row of `hidden` gives its target. Logits exist a slice of rows at a time."""
@@ -164,11 +165,10 @@ def is_repeatable(processor: LogitsProcessor, head: Any) -> bool:
 
     By then a hook may have been removed, or user code switched to another mode, so those keep their logits instead.
     """
-    if type(head) not in (Linear, nn.Linear, ColumnParallelLinear) or type(processor) is not LogitsProcessor:
+    if not isinstance(head, nn.Linear) or getattr(head, "summing_group", None) or override() or is_transformed():
         return False
-    if any(map(is_intercepted, (head, processor, processor.logprobs))) or override() or is_transformed():
-        return False
-    return torch.compiler.is_compiling() or not any(type(each) in PatchedClasses() for each in (head, processor))
+    modules = (head, processor, processor.logprobs) if isinstance(processor, LogitsProcessor) else ()
+    return bool(modules) and all(why_changed(module) is None for module in modules)
 
 
 def _bound(head: Any) -> Head:
@@ -180,7 +180,3 @@ def _bound(head: Any) -> Head:
 def _check_targets(logits: Tensor, targets: Tensor | None) -> None:
     if logits.ndim != 2 or not logits.shape[1] or (targets is not None and targets.shape != logits.shape[:1]):
         raise ValueError(f"Logits must be [rows, vocabulary] with one target per row, not {list(logits.shape)}.")
-
-
-def soft_capped(x: Tensor, cap: float | None) -> Tensor:
-    return x if cap is None else (cap * torch.tanh(widen(x) / cap)).to(x.dtype)

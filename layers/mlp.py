@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch.distributed as dist
 from torch import Tensor
 
-from modelzoo.layers.activation import GeluAndMul, SiluAndMul, activate, activation_named
+from modelzoo.layers.activation import GeluAndMul, SiluAndMul, activation_named
+from modelzoo.layers.distributed.reductions import on_share
+from modelzoo.layers.fusion.seams import Layer, project
+from modelzoo.layers.fusion.step import Branch, sealing
 from modelzoo.layers.linear import Linear, Packing
-from modelzoo.layers.reductions import on_share
-from modelzoo.layers.swappable import Swappable
 
 
-class GatedMLP(Swappable):
+class GatedMLP(Branch):
     slot = "mlp"
     #: The ranks that share its features between them, if it is split.
     group: dist.ProcessGroup | None = None
@@ -24,11 +27,13 @@ class GatedMLP(Swappable):
         self.act_fn = SiluAndMul() if activation == "silu" else GeluAndMul("none" if activation == "gelu" else "tanh")
         self.down_proj = Linear(intermediate_size, hidden_size, bias=bias)
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        return self.down_proj(on_share(self.act_fn, self.group)(self.gate_up_proj(hidden)))
+    @sealing
+    def forward(self, hidden: Tensor, *, norm: Layer | None = None, **ending: Any) -> Tensor:
+        activated = project(self.gate_up_proj, hidden, norm=norm, activation=on_share(self.act_fn, self.group))
+        return project(self.down_proj, activated, **ending)
 
 
-class MLP(Swappable):
+class MLP(Branch):
     """Two linear layers around an activation, with no gate."""
 
     slot = "mlp"
@@ -39,5 +44,6 @@ class MLP(Swappable):
         self.up_proj = Linear(hidden_size, intermediate_size, bias=bias)
         self.down_proj = Linear(intermediate_size, hidden_size, bias=bias)
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        return self.down_proj(activate(self.up_proj(hidden), self.activation))
+    @sealing
+    def forward(self, hidden: Tensor, *, norm: Layer | None = None, **ending: Any) -> Tensor:
+        return project(self.down_proj, project(self.up_proj, hidden, norm=norm, activation=self.activation), **ending)

@@ -9,12 +9,13 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from modelzoo.layers.dispatch.op import into, kernel
+from modelzoo.layers.distributed.reductions import shared, summed, with_copies_summed
+from modelzoo.layers.distributed.split import Split
 from modelzoo.layers.embedding import Embedding
-from modelzoo.layers.experts import Experts
+from modelzoo.layers.fusion.seams import streamed_linear
 from modelzoo.layers.linear import Linear, Packing, cpu_linear
-from modelzoo.layers.op import into
-from modelzoo.layers.reductions import shared, summed, with_copies_summed
-from modelzoo.layers.split import Split
+from modelzoo.layers.moe.experts import Experts
 
 
 class ParallelLayer(nn.Module):
@@ -59,8 +60,13 @@ class ColumnParallelLinear(Linear, ParallelLayer):
         self.out_features = len(self.weight)
 
     def forward_native(self, x: Tensor) -> Tensor:
-        tensors = (with_copies_summed(getattr(self, name), split, self.group) for name, split in self.splits.items())
-        return F.linear(shared(x, self.group), *tensors)
+        return F.linear(*_column_operands(self, x))
+
+    @kernel(backward=True)
+    def forward_cuda(self, x: Tensor) -> Tensor:
+        return streamed_linear(*_column_operands(self, x))
+
+    forward_hip = forward_xpu = forward_cuda
 
     def forward_cpu(self, x: Tensor) -> Tensor:
         return cpu_linear(x, self.weight, self.bias)
@@ -72,10 +78,16 @@ class RowParallelLinear(Linear, ParallelLayer):
     def __init__(self, in_features: int, out_features: int, bias: bool = True, *, group: dist.ProcessGroup) -> None:
         super().__init__(in_features, out_features, bias)
         self._divide(group, weight=Split.evenly(in_features, group.size(), dim=1))
-        self.in_features = self.weight.shape[1]
+        self.in_features, self.summing_group = self.weight.shape[1], group
 
     def forward_native(self, x: Tensor) -> Tensor:
         return self._completed(F.linear(x, self.weight))
+
+    @kernel(backward=True)
+    def forward_cuda(self, x: Tensor) -> Tensor:
+        return self._completed(streamed_linear(x, self.weight, None))
+
+    forward_hip = forward_xpu = forward_cuda
 
     def forward_cpu(self, x: Tensor) -> Tensor:
         return self._completed(cpu_linear(x, self.weight, None))
@@ -131,11 +143,16 @@ class ParallelExperts(Experts, ParallelLayer):
             self._divide(group, gate_up_proj=Split.packed([replace(split, dim=1)] * 2), down_proj=replace(split, dim=2))
             self.packings["gate_up_proj"] = Packing.gate_up(split.width(group.rank()))
         self.first_expert = split.ranges[group.rank()][0].start if by_expert else 0
+        self.summing_group = group
 
     def forward(self, x: Tensor, weights: Tensor, chosen: Tensor, *, out: Tensor | None = None) -> Any:  # type: ignore[override]
         share = super().forward(shared(x, self.group), shared(weights, self.group), self.own_choices(chosen))
         return into(out, summed(share, self.group, inplace=True))
 
     def own_choices(self, chosen: Tensor) -> Tensor:
-        """Numbered from this rank's first expert, so that those of other ranks name none."""
         return chosen - self.first_expert if self.first_expert else chosen
+
+
+def _column_operands(layer: ColumnParallelLinear, x: Tensor) -> tuple[Tensor, Any, Any]:
+    own = {name: with_copies_summed(getattr(layer, name), split, layer.group) for name, split in layer.splits.items()}
+    return shared(x, layer.group), own["weight"], own.get("bias")

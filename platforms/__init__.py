@@ -2,7 +2,8 @@
 
 from modelzoo.platforms.base import LayerKernel, Platform
 from modelzoo.platforms.invariance import batch_invariant
-from modelzoo.platforms.selection import current_platform, platform_for, resolve_device, strict, use_platform
+from modelzoo.platforms.selection import current_platform, platform_for, resolve_device, use_platform
+from modelzoo.platforms.switches import strict
 
 __all__ = [
     "LayerKernel",

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import atexit
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from modelzoo.platforms.selection import switches
+from modelzoo.platforms.switches import switches
 
 #: How long a rank waits for the others within a step.
 TIMEOUT = timedelta(minutes=2)
+#: Between steps, a rank may have to wait while another downloads or saves a checkpoint.
+_HOST_TIMEOUT = timedelta(minutes=30)
+_host_groups: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKeyDictionary()
+# Dropping a group joins its threads. One that is still freeing a tensor when Python shuts down aborts the process.
+atexit.register(_host_groups.clear)
 
 
 class CollectiveError(RuntimeError, ConnectionError):
@@ -30,6 +37,15 @@ def naming_failures() -> Iterator[None]:
     except RuntimeError as error:
         reason = str(error).strip().partition("\n")[0]
         raise CollectiveError(f"A collective failed, as when another rank ends or stops answering: {reason}") from error
+
+
+def host_group(group: dist.ProcessGroup, timeout: timedelta = _HOST_TIMEOUT) -> dist.ProcessGroup:
+    """The same ranks over gloo, which waits for no device and notices at once when a process ends."""
+    if group not in _host_groups:
+        ranks = dist.get_process_group_ranks(group)
+        with naming_failures():
+            _host_groups[group] = dist.new_group(ranks, timeout, "gloo", use_local_synchronization=True)
+    return _host_groups[group]
 
 
 def sum_into(x: Tensor, group: dist.ProcessGroup) -> Tensor:

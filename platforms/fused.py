@@ -1,4 +1,4 @@
-"""What a platform supplies so that the engine can run its steps as fused plans."""
+"""What a platform supplies so that layers can fuse in an engine's step, and the records that kernels take."""
 
 from typing import NamedTuple, Protocol
 
@@ -21,6 +21,55 @@ class Norm(NamedTuple):
                 raise ValueError(f"The norm has width {len(tensor)}, but its input has shape {tuple(x.shape)}.")
         if residual is not None and residual.shape != x.shape:
             raise ValueError(f"The residual has shape {tuple(residual.shape)}, but the input has {tuple(x.shape)}.")
+
+
+class NormSpec(NamedTuple):
+    """All that a norm layer does, apart from its weights."""
+
+    width: int
+    eps: float
+    #: Take the variance over only so many leading features.
+    variance_width: int | None = None
+    center: bool = False
+    weight_offset: float = 0.0
+    #: Round to the output's dtype before the weight is applied.
+    round_first: bool = False
+    #: None for the input's, and for the output's.
+    out_dtype: torch.dtype | None = None
+    sum_dtype: torch.dtype | None = None
+
+
+class AttentionSpec(NamedTuple):
+    """A score is `soft_cap * tanh(scale * q . k / soft_cap)`, for the last `window` keys."""
+
+    scale: float
+    soft_cap: float | None = None
+    window: int | None = None
+
+
+class Epilogue(NamedTuple):
+    """What follows a matmul's `y`: `residual + sigmoid(gate) * soft_cap(activation(y))`, without what is None."""
+
+    activation: str | None = None
+    #: The activation takes the first half of the outputs, and multiplies the second.
+    gated: bool = False
+    soft_cap: float | None = None
+    gate: Tensor | None = None
+    residual: Tensor | None = None
+    #: These two only permit: to write the result over `residual`, and to return it in fp32.
+    consumes_residual: bool = False
+    unrounded: bool = False
+
+    @property
+    def only_adds(self) -> bool:
+        return self.activation is self.soft_cap is self.gate is None
+
+    @property
+    def is_empty(self) -> bool:
+        return self.only_adds and self.residual is None
+
+
+NO_EPILOGUE = Epilogue()
 
 
 class Rotary(NamedTuple):
@@ -66,18 +115,11 @@ class Routing(NamedTuple):
     shares: Tensor | None = None
 
 
-def product_shape(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    norm: Norm | None,
-    gated: bool,
-    gate: Tensor | None,
-    residual: Tensor | None,
-    routing: Routing | None,
+def matmul_shape(
+    x: Tensor, weight: Tensor, bias: Tensor | None, norm: Norm | None, epilogue: Epilogue, routing: Routing | None
 ) -> tuple[int, int]:
-    """The shape of what `FusedKernels.product` returns. Operands that do not fit are refused: kernels would overrun."""
-    (rows, inputs), lines = x.shape, weight.shape[-2]
+    """The shape of what `FusedKernels.matmul` returns. Operands that do not fit are refused: kernels would overrun."""
+    (rows, inputs), lines, gated = x.shape, weight.shape[-2], epilogue.gated
     if routing is not None:
         rows = routing.chosen.numel() if routing.shares is None else len(routing.chosen)
     if gated and lines % 2:
@@ -88,11 +130,11 @@ def product_shape(
     for tensor, wanted in (
         (weight, (*weight.shape[:-1], inputs)),
         (bias, (lines,)),
-        (gate, (rows, 1)),
-        (residual, shape),
+        (epilogue.gate, (rows, 1)),
+        (epilogue.residual, shape),
     ):
         if tensor is not None and tensor.shape != wanted:
-            raise ValueError(f"A product of {tuple(x.shape)} needs {wanted} where it was given {tuple(tensor.shape)}.")
+            raise ValueError(f"A matmul of {tuple(x.shape)} needs {wanted} where it was given {tuple(tensor.shape)}.")
     return shape
 
 
@@ -102,44 +144,29 @@ class FusedKernels(Protocol):
     MAX_HEAD_DIM: int
     DTYPES: tuple[torch.dtype, ...]
 
-    def product(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None = None,
-        *,
-        norm: Norm | None = None,
-        activation: str | None = None,
-        gated: bool = False,
-        soft_cap: float | None = None,
-        gate: Tensor | None = None,
-        residual: Tensor | None = None,
-        consumes_residual: bool = False,
-        unrounded: bool = False,
-    ) -> Tensor:
-        """`residual + sigmoid(gate) * soft_cap(activation(norm(x) @ weight.T + bias))`, without what is None.
+    def matmul(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None = None, norm: Norm | None = None,
+        epilogue: Epilogue = NO_EPILOGUE,
+    ) -> Tensor:  # fmt: skip
+        """`epilogue(norm(x) @ weight.T + bias)`.
 
-        With `gated`, the activation takes the first half of the outputs and multiplies the second. The other two
-        flags only permit: to write the result over `residual`, and to return it in fp32. Under `batch_invariant` it
-        is given only a bias, and its weights may still be changing.
+        Under `batch_invariant` it is given only a bias, and its weights may still be changing.
         """
 
-    def norm_for_products(self, x: Tensor, norm: Norm) -> tuple[Tensor, Norm | None]:
+    def fence(self) -> None:
+        """Queued work may be changing a weight or the cache, so the next launch must read nothing ahead of it."""
+
+    def norm_for_matmuls(self, x: Tensor, norm: Norm) -> tuple[Tensor, Norm | None]:
         """For several products of one input: that input, and the norm that each still has to apply."""
 
     def add_normed(self, residual: Tensor, x: Tensor, norm: Norm) -> Tensor:
         """`residual + norm(x)`."""
 
-    def attend(
-        self, q: Tensor, new: NewToken | None, pages: Pages, scale: float, soft_cap: float | None, window: int | None
-    ) -> Tensor:
+    def attend(self, q: Tensor, new: NewToken | None, pages: Pages, spec: AttentionSpec) -> Tensor:
         """In a decode step: normalise and rotate `q` and `new.k`, cache the new token, and attend.
 
-        The queries, keys and values are views of one projection. Without `new`, only attending is left to do.
+        Without `new`, only attending is left to do.
         """
-
-    def choose_experts(self, logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
-        """What `TopKRouter` returns."""
 
     def run_experts(
         self,
@@ -153,4 +180,4 @@ class FusedKernels(Protocol):
         norm: Norm | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        """What `Experts` returns for `norm(x)`, plus `residual`. The norm is one that `norm_for_products` left."""
+        """What `Experts` returns for `norm(x)`, plus `residual`. The norm is one that `norm_for_matmuls` left."""

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from modelzoo.platforms.fused import FusedKernels
-from modelzoo.platforms.selection import Switched, platform_for, switches
+from modelzoo.platforms.selection import platform_for
+from modelzoo.platforms.switches import Switched, switches
 
 
 def batch_invariant(enabled: bool = True) -> AbstractContextManager[None]:
@@ -39,11 +40,11 @@ class _Rerouting(TorchFunctionMode):
         return route(function, *args, **kwargs)
 
 
-class _Product(torch.autograd.Function):
+class _Matmul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return _kernel_product(x, weight, bias)
+        return _kernel_matmul(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
@@ -56,16 +57,16 @@ class _Product(torch.autograd.Function):
             )
 
 
-def _kernel_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _kernel_matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     kernels = invariant_kernels(x.device)
     if x.dtype not in kernels.DTYPES or type(x) is not Tensor or type(weight) not in (Tensor, nn.Parameter):
         raise ValueError(f"Batch-invariant products take plain 16- or 32-bit tensors, not {type(weight)} in {x.dtype}.")
-    return kernels.product(x, weight.contiguous(), None if bias is None else bias.contiguous())
+    return kernels.matmul(x, weight.contiguous(), None if bias is None else bias.contiguous())
 
 
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def _rows_matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     rows = x if x.ndim == 2 else x[None].flatten(0, -2)
-    values = (_Product.apply if torch.is_grad_enabled() else _kernel_product)(rows, weight, bias)
+    values = (_Matmul.apply if torch.is_grad_enabled() else _kernel_matmul)(rows, weight, bias)
     return values if x.ndim == 2 else values.view(*x.shape[:-1], len(weight))
 
 
@@ -77,7 +78,7 @@ def _linear(original: Any, input: Tensor, weight: Tensor, bias: Tensor | None = 
         input, weight, bias = input.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
     if any(each is not None and (each.dtype, each.device) != (input.dtype, input.device) for each in (weight, bias)):
         return original(input, weight, bias)  # For its error.
-    return _product(input, weight, bias)
+    return _rows_matmul(input, weight, bias)
 
 
 def _matmul(original: Any, input: Tensor, other: Any) -> Tensor:
@@ -92,7 +93,7 @@ def _row_sum(original: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     is_rowwise = input.ndim > 1 and given.get("dim") in (-1, input.ndim - 1) and given.keys() <= {"dim", "keepdim"}
     if not is_rowwise or not input.is_floating_point() or input.itemsize > 4 or input.is_meta or not input.numel():
         return original(input, *args, **kwargs)
-    sums = _product(input.float(), input.new_ones((1, input.shape[-1]), dtype=torch.float32))
+    sums = _rows_matmul(input.float(), input.new_ones((1, input.shape[-1]), dtype=torch.float32))
     sums = sums / input.shape[-1] if original in (torch.mean, Tensor.mean) else sums
     return (sums if given.get("keepdim") else sums[..., 0]).to(input.dtype)
 

@@ -5,9 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 from collections.abc import Callable
-from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
-from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -17,12 +15,6 @@ from modelzoo.platforms.selection import platform_for
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
-
-#: Between steps, a rank may have to wait while another downloads or saves a checkpoint.
-_HOST_TIMEOUT = timedelta(minutes=30)
-_host_groups: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKeyDictionary()
-# Dropping a group joins its threads. One that is still freeing a tensor when Python shuts down aborts the process.
-atexit.register(_host_groups.clear)
 
 T = TypeVar("T")
 
@@ -52,20 +44,11 @@ def group_of_mesh(mesh: DeviceMesh) -> dist.ProcessGroup:
     return mesh.get_group("tp" if mesh.ndim > 1 else None)
 
 
-def host_group(group: dist.ProcessGroup, timeout: timedelta = _HOST_TIMEOUT) -> dist.ProcessGroup:
-    """The same ranks over gloo, which waits for no device and notices at once when a process ends."""
-    if group not in _host_groups:
-        ranks = dist.get_process_group_ranks(group)
-        with collectives.naming_failures():
-            _host_groups[group] = dist.new_group(ranks, timeout, "gloo", use_local_synchronization=True)
-    return _host_groups[group]
-
-
 def exchange(group: dist.ProcessGroup, topic: str, value: T) -> list[T]:
     """Every rank's `value`."""
     messages: list[Any] = [None] * group.size()
     with torch.device("cpu"), collectives.naming_failures():
-        dist.all_gather_object(messages, (topic, value), host_group(group))
+        dist.all_gather_object(messages, (topic, value), collectives.host_group(group))
     if len(topics := dict.fromkeys(topic for topic, _ in messages)) > 1:
         raise RuntimeError(f"The ranks must make the same calls, but they have come to: {'; '.join(topics)}.")
     return [value for _, value in messages]

@@ -1,31 +1,18 @@
-"""Which platform serves a device, and the switches that override the choice."""
+"""Which platform serves a device."""
 
 import os
-import threading
 import warnings
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import cache
 from importlib.metadata import entry_points
-from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from modelzoo.platforms.base import Platform
 from modelzoo.platforms.builtin import BUILTIN_PLATFORMS
+from modelzoo.platforms.switches import Switched, switches
 
 ENTRY_POINT_GROUP = "modelzoo.platforms"
-
-
-class _Switches(threading.local):
-    """Per thread, like `torch.no_grad`. Plain attributes, so that `torch.compile` can guard on them."""
-
-    def __init__(self) -> None:
-        self.native = os.environ.get("MODELZOO_PLATFORM") == "native"
-        self.strict = os.environ.get("MODELZOO_STRICT", "0") not in ("", "0")
-        self.platform: Platform | None = None
-        #: While it is on: the mode that reroutes PyTorch's operators.
-        self.batch_invariant: TorchFunctionMode | None = None
 
 
 class _UnknownDevicePlatform(Platform):
@@ -45,7 +32,6 @@ class _UnknownDevicePlatform(Platform):
         """There is no allocator to ask."""
 
 
-switches = _Switches()
 _GENERIC = _UnknownDevicePlatform()
 _by_device_type: dict[str, Platform] = {}
 
@@ -114,34 +100,6 @@ def use_platform(platform: str | Platform) -> AbstractContextManager[None]:
     if platform == "native":
         return Switched(native=True)
     return Switched(native=False, platform=_named(platform) if isinstance(platform, str) else platform)
-
-
-def strict(enabled: bool = True) -> AbstractContextManager[None]:
-    """Within the block, a layer that has a kernel for its platform and cannot run it raises `FallbackError`."""
-    return Switched(strict=enabled)
-
-
-def same_switches() -> AbstractContextManager[None]:
-    """Carries this thread's present switches to wherever it is entered."""
-    return Switched(**vars(switches))
-
-
-class Switched:
-    """Not a generator, since a retained graph's backward pass enters it again."""
-
-    def __init__(self, **values: object) -> None:
-        self._values = values
-        self._mode: Any = values.get("batch_invariant") or nullcontext()
-        self._previous: list[dict[str, object]] = []
-
-    def __enter__(self) -> None:
-        self._previous.append(dict(vars(switches)))
-        vars(switches).update(self._values)
-        self._mode.__enter__()
-
-    def __exit__(self, *_: object) -> None:
-        self._mode.__exit__(None, None, None)
-        vars(switches).update(self._previous.pop())
 
 
 def _named(name: str) -> Platform:

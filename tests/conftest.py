@@ -1,6 +1,7 @@
+import functools
 import os
+import shutil
 from dataclasses import replace
-from functools import partialmethod
 from importlib.util import find_spec
 
 import pytest
@@ -19,9 +20,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"  # For the processes that tests start.
 
-pytest.register_assert_rewrite("tests.support", "tests.runtime.fusing")
+pytest.register_assert_rewrite("tests.support", "tests.families", "tests.layers.fusion.fusing")
 
+from modelzoo.conformance.families import FAMILY_OPTIONS
 from modelzoo.platforms import current_platform, selection, strict, use_platform
+from tests.families import save_family
 from tests.support import DEVICE, ON_GPU, posing_as, save_tiny_llama
 
 
@@ -71,7 +74,7 @@ def hopper_tiles(triton_platform, monkeypatch):
     from modelzoo.platforms.triton import target
 
     small = replace(target.target_of(DEVICE), multiprocessors=2)
-    hopper = small if ON_GPU else replace(small, shared_memory=232448, tile_copies=True, uniform_products=True)
+    hopper = small if ON_GPU else replace(small, shared_memory=232448, tile_copies=True, uniform_matmuls=True)
     monkeypatch.setattr(target, "_detect", lambda _: hopper)
     target.target_of.cache_clear()
     yield
@@ -82,10 +85,31 @@ def hopper_tiles(triton_platform, monkeypatch):
 def only_local_tasks(monkeypatch):
     """The harness takes ten seconds to index its own."""
     manager = pytest.importorskip("lm_eval.tasks").TaskManager
-    monkeypatch.setattr(manager, "__init__", partialmethod(manager.__init__, include_defaults=False))
+    monkeypatch.setattr(manager, "__init__", functools.partialmethod(manager.__init__, include_defaults=False))
 
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a tiny noisy Llama, saved by transformers."""
     return save_tiny_llama(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    """A copy of the tiny checkpoint, to edit."""
+    return shutil.copytree(tiny, tmp_path / "copy")
+
+
+@pytest.fixture(scope="session")
+def checkpoint_of(tmp_path_factory):
+    return functools.cache(lambda family: save_family(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(params=FAMILY_OPTIONS)
+def family(request):
+    return request.param
+
+
+@pytest.fixture
+def checkpoint(family, checkpoint_of):
+    return checkpoint_of(family)

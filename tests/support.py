@@ -21,7 +21,7 @@ from modelzoo.conformance.measures import TOLERANCE
 from modelzoo.layers import Attention
 from modelzoo.platforms import Platform, current_platform, strict, use_platform
 from modelzoo.platforms.builtin import BUILTIN_PLATFORMS, CpuPlatform, CudaPlatform
-from modelzoo.platforms.cpu import has_product_for
+from modelzoo.platforms.cpu import has_matmul_for
 
 ROOT = Path(__file__).parents[1]
 ON_GPU = torch.cuda.is_available()
@@ -103,7 +103,7 @@ class QuickProducts(TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         is_product = function in (torch.nn.functional.linear, torch.matmul) and not kwargs
-        if is_product and args[0].is_cpu and args[0].itemsize == 2 and not has_product_for(args[0].dtype):
+        if is_product and args[0].is_cpu and args[0].itemsize == 2 and not has_matmul_for(args[0].dtype):
             return function(*(None if x is None else x.float() for x in args)).to(args[0].dtype)
         return function(*args, **kwargs or {})
 
@@ -239,7 +239,7 @@ def assert_follows(model, prompts, results):
 
 def held_blocks(engine):
     """How many of the cache's blocks are not free, once every call that has ended has given its own back."""
-    pool = engine._workspace.in_turn(lambda: engine._workspace.pool)
+    pool = engine._core.in_turn(lambda: engine._core.pool)
     for group in pool.groups:
         free = [*group._blank, *group._idle, *range(group._never_used_from, group.size)]
         assert len(set(free)) == len(free) and not group._other_users.keys() & free
@@ -264,7 +264,7 @@ def assert_error_rule(source, dtype, exact, prompts, new_tokens):
 def error_ratios(engine, peer, exact, prompts, new_tokens, has_graphs=True):
     """Our root-mean-square error over that of `peer`: for the model's logits, for generating and for scoring."""
     results = engine.generate(prompts, max_new_tokens=new_tokens, temperature=1.0, seed=0, ignore_eos=True)
-    assert (engine._workspace.runner.graphs.obstacle is None) == bool(has_graphs and current_platform().graph_recorder)
+    assert (engine._core.runner.graphs.obstacle is None) == bool(has_graphs and current_platform().graph_recorder)
     sequences = [prompt + result.token_ids for prompt, result in zip(prompts, results, strict=True)]
 
     ids = torch.nn.utils.rnn.pad_sequence([ids_tensor(tokens)[0] for tokens in sequences], batch_first=True)

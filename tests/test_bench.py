@@ -5,11 +5,11 @@ import re
 import pytest
 
 import modelzoo
-from modelzoo.benchmark import engine_seconds
-from modelzoo.benchmark.floor import floor_seconds
-from modelzoo.benchmark.timing import Ceilings
-from modelzoo.benchmark.workloads import KINDS, Workload
 from modelzoo.cli import main
+from modelzoo.throughput import engine_seconds
+from modelzoo.throughput.floor import floor_seconds
+from modelzoo.throughput.timing import Ceilings
+from modelzoo.throughput.workloads import KINDS, Workload
 from tests.families import fields_of
 from tests.support import TINY
 
@@ -20,7 +20,7 @@ BYTES_ONLY, OPERATIONS_ONLY = Ceilings(1, float("inf")), Ceilings(float("inf"), 
 def clock(monkeypatch):
     """Each piece of work runs once, and takes the next of these times."""
     times = []
-    monkeypatch.setattr("modelzoo.benchmark.seconds", lambda work, *_: (work(), times.pop(0))[1])
+    monkeypatch.setattr("modelzoo.throughput.seconds", lambda work, *_: (work(), times.pop(0))[1])
     return times
 
 

@@ -11,11 +11,11 @@ from modelzoo.conformance import CHECKS, DTYPES
 from modelzoo.conformance.families import FAMILY_OPTIONS
 from modelzoo.conformance.inputs import Inputs
 from modelzoo.conformance.layer_cases import LAYER_CASES
-from modelzoo.layers.op import KernelOp
+from modelzoo.layers.dispatch.op import KernelOp
 from modelzoo.layers.parallel import ParallelLayer
 from modelzoo.models import registry
 from modelzoo.platforms import current_platform
-from modelzoo.runtime.advance import Advance
+from modelzoo.runtime.execution.advance import Advance
 from tests.support import DEVICE, ROOT, assert_checks_pass
 
 SUBJECTS = sorted({name.partition(",")[0] for name in CHECKS})

@@ -11,11 +11,11 @@ from modelzoo import compare
 from modelzoo.cli import main
 from modelzoo.conformance.families import FAMILY_OPTIONS
 from modelzoo.layers import Attention, GatedMLP, MoE, RMSNorm, RotaryEmbedding
-from modelzoo.layers.experts import Experts
-from modelzoo.layers.moe import TopKRouter
+from modelzoo.layers.moe.experts import Experts
+from modelzoo.layers.moe.mixture import TopKRouter
 from modelzoo.models import LlamaBlock
 from tests.families import save_family, tiny_model
-from tests.models.test_adapters import EVERY_LINEAR, save_adapter
+from tests.models.loading.test_adapters import EVERY_LINEAR, save_adapter
 from tests.support import ROOT, ROPE_SCHEMES, SMOLLM2, TINY, noisy, reference, save_tiny_llama
 
 

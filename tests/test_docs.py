@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from modelzoo.cli import main
-from tests.parallel.test_torchrun import launchers
+from tests.models.parallel.test_torchrun import launchers
 from tests.support import ROOT, SMOLLM2
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -6,8 +6,8 @@ import torch
 
 from benchmarks.kernels import attention, moe, rowwise
 from benchmarks.kernels.case import DEVICE, Case
-from modelzoo.benchmark.tables import header, row
-from modelzoo.benchmark.timing import Ceilings, Timing
+from modelzoo.throughput.tables import header, row
+from modelzoo.throughput.timing import Ceilings, Timing
 
 GROUPS: dict[str, Callable[[], Iterator[Case]]] = {
     "norms": rowwise.norms,

@@ -15,6 +15,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from benchmarks.kernels.case import DEVICE, HAS_FLASHINFER, Call, Case, Contender, calling, compiled, random
 from benchmarks.kernels.rowwise import ROWS
 from modelzoo.layers import Attention, PagedKVCache, RaggedBatch, SlotTable, TokenAttention
+from modelzoo.layers.attention.causal import spec_of
 
 if HAS_FLASHINFER:
     import flashinfer
@@ -121,7 +122,7 @@ def _decode(step: Step) -> Tensor:
 
     layer, batch, q, _, _, keys, values = step
     out, rows = torch.empty_like(q), (batch.token_to_sequence, batch.positions, batch.counters)
-    decode_attention(q, keys, values, out, batch.block_tables[0], *rows, _BLOCK_SIZE, len(q), layer.scale, None, None)
+    decode_attention(q, keys, values, out, batch.block_tables[0], *rows, _BLOCK_SIZE, len(q), spec_of(layer))
     return out
 
 
@@ -133,7 +134,7 @@ def _prefill(step: Step) -> Tensor:
     k, v, tables = (k, v, None) if batch.num_fresh else (keys, values, batch.block_tables[0])
     prefill_attention(
         q, k, v, out, tables, batch.starts, batch.new_lengths, batch.cached_lengths, None, None, _BLOCK_SIZE, 0,
-        batch.num_sequences, batch.max_new_length, layer.scale, layer.soft_cap, layer.sliding_window,
+        batch.num_sequences, batch.max_new_length, spec_of(layer),
     )  # fmt: skip
     return out
 

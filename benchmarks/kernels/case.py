@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from modelzoo.benchmark.timing import Ceilings, Timing
 from modelzoo.platforms.clock import seconds
+from modelzoo.throughput.timing import Ceilings, Timing
 
 HAS_FLASHINFER, HAS_LIGER = (find_spec(name) is not None for name in ("flashinfer", "liger_kernel"))
 #: The default while layers and inputs are made, but not during calls, which a default device slows.

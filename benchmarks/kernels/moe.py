@@ -10,7 +10,7 @@ from torch import Tensor
 from benchmarks.kernels.case import HAS_LIGER, Call, Case, Contender, calling, compiled, random
 from benchmarks.kernels.rowwise import ROWS
 from modelzoo.layers import Experts
-from modelzoo.layers.moe import TopKRouter
+from modelzoo.layers.moe.mixture import TopKRouter
 
 if HAS_LIGER:
     from liger_kernel.ops.fused_moe import LigerFusedMoEFunction
@@ -34,7 +34,7 @@ def cases() -> Iterator[Case]:
         make_inputs = partial(_routed, tokens)
         if tokens > 1:
             peers = {"torch": Contender(partial(_bare_grouped_mm, layer), gives_same_result=False)}
-            label, ours = f"Experts' first product, {tokens:,} x {_TOP_K}", Contender(partial(_first_product, layer))
+            label, ours = f"Experts' first product, {tokens:,} x {_TOP_K}", Contender(partial(_first_matmul, layer))
             yield Case(label, make_inputs, ours, peers, 2 * size, operations=2 * operations)
         with_torch = partial(_with_grouped_mm, layer)
         peers = {"torch": calling(with_torch)} | compiled(with_torch)
@@ -58,15 +58,15 @@ def _sorted(chosen: Tensor) -> tuple[Tensor, Tensor]:
     return order, torch.searchsorted(experts, torch.arange(_EXPERTS, device=chosen.device), right=True, out_int32=True)
 
 
-def _first_product(layer: Experts, x: Tensor, weights: Tensor, chosen: Tensor) -> Call:
+def _first_matmul(layer: Experts, x: Tensor, weights: Tensor, chosen: Tensor) -> Call:
     """With the gather before it and the activation after it, which the peer leaves out."""
-    from modelzoo.platforms.triton.grouped_product import grouped_product
+    from modelzoo.platforms.triton.grouped_matmul import grouped_matmul
     from modelzoo.platforms.triton.routing import sort_pairs
 
     out, groups = x.new_empty((chosen.numel(), _WIDTH)), sort_pairs(chosen, _EXPERTS)
 
     def run() -> Tensor:
-        grouped_product(x, layer.gate_up_proj, out, *groups, "silu")
+        grouped_matmul(x, layer.gate_up_proj, out, *groups, "silu")
         return out
 
     return run

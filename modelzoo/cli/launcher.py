@@ -18,7 +18,7 @@ class Launch:
             return
         import torch.distributed as dist
 
-        from modelzoo.platforms import ranks, resolve_device
+        from modelzoo.platforms import collectives, ranks, resolve_device
 
         if model["tensor_parallel"] not in (1, started):
             raise ValueError(f"model.tensor_parallel is {model['tensor_parallel']}, but {started} ranks were started.")
@@ -26,7 +26,7 @@ class Launch:
         ranks.join(started, resolve_device(model.get("device")))
         # The others wait for as long as a person takes to type.
         self._group = dist.new_group(backend="gloo")
-        ranks.host_group(self._group, timedelta(days=365))
+        collectives.host_group(self._group, timedelta(days=365))
         self.is_first = dist.get_rank() == 0
         if not self.is_first:
             sys.stdout = open(os.devnull, "w", encoding="utf-8")  # noqa: SIM115

@@ -25,8 +25,8 @@ def compare(arguments: Namespace) -> int:
 
 def bench(arguments: Namespace) -> None:
     job = Job(arguments)
-    from modelzoo.benchmark import print_report
-    from modelzoo.benchmark.workloads import USUAL_KINDS, Workload
+    from modelzoo.throughput import print_report
+    from modelzoo.throughput.workloads import USUAL_KINDS, Workload
 
     model, sizes = job.model(), (arguments.prompts, arguments.prompt_tokens, arguments.new_tokens)
     workloads = [

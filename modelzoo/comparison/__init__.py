@@ -13,10 +13,10 @@ from modelzoo.comparison.lengths import default_lengths, thresholds_of
 from modelzoo.comparison.memory import sparing_memory
 from modelzoo.comparison.reference import load_reference
 from modelzoo.models import CausalLM
-from modelzoo.models.parts import is_within
+from modelzoo.models.loading.parts import is_within
 from modelzoo.runtime import Engine
-from modelzoo.runtime.prompts import Prompt, PromptEncoder
-from modelzoo.runtime.survey import evaluating
+from modelzoo.runtime.inspection.model_info import evaluating
+from modelzoo.runtime.requests.prompts import Prompt, PromptEncoder
 
 #: The error that a layer may have, and how many times smaller one must have become to count as cancelled.
 _LIMITS = {torch.bfloat16: (6e-2, 30), torch.float16: (1e-2, 100), torch.float32: (1e-4, 1000)}

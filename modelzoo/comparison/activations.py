@@ -13,9 +13,9 @@ from modelzoo.comparison.memory import LAST_TOKENS, wrapping_attention
 from modelzoo.comparison.routing import Routing, same_ties
 from modelzoo.conformance.measures import worst_row_error
 from modelzoo.layers import Packing
-from modelzoo.layers.moe import TopKRouter
+from modelzoo.layers.moe.mixture import TopKRouter
 from modelzoo.models import CausalLM
-from modelzoo.models.matching import without_storage
+from modelzoo.models.loading.matching import without_storage
 
 #: transformers has no module for these, but their output is the input of a neighbour.
 _INPUT_OF = {"attn": "o_proj", "act_fn": "down_proj"}

@@ -10,7 +10,7 @@ from modelzoo.checkpoint.config import parse_config
 from modelzoo.checkpoint.reading import listing
 from modelzoo.checkpoint.source import ADAPTER_CONFIG, CONFIG, read_json
 from modelzoo.models import CausalLM
-from modelzoo.models.matching import layout_of, without_storage
+from modelzoo.models.loading.matching import layout_of, without_storage
 
 
 def load_reference(model: CausalLM) -> Any:

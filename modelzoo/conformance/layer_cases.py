@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from modelzoo import layers
 from modelzoo.conformance.inputs import Inputs
+from modelzoo.layers.attention.staged import TokenScores, TokenSoftmax, TokenValues
 from modelzoo.layers.logits import Logprobs
-from modelzoo.layers.token_attention import TokenScores, TokenSoftmax, TokenValues
-from modelzoo.runtime.options import Rules
-from modelzoo.runtime.sampler import Draw
+from modelzoo.runtime.execution.sampler import Draw
+from modelzoo.runtime.requests.options import SamplingParams
 
 #: No multiples of a tile.
 _ROWS, _WIDTH, _VOCABULARY = 35, 1152, 5003
@@ -113,7 +113,9 @@ def _logprobs(inputs: Inputs) -> Call:
 
 def _draw(inputs: Inputs) -> Call:
     seeds, positions = inputs.integers(0, 1 << 62, 3), inputs.integers(0, 4096, 3).int()
-    return Call(Draw(), (inputs.randn(3, _VOCABULARY, scale=3), seeds, positions, Rules(1.3, 50, 0.9, 0.01, 1.0)))
+    return Call(
+        Draw(), (inputs.randn(3, _VOCABULARY, scale=3), seeds, positions, SamplingParams(1.3, 50, 0.9, 0.01, 1.0))
+    )
 
 
 _rms_norm = partial(layers.RMSNorm, _WIDTH)

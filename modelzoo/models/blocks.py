@@ -6,13 +6,14 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from modelzoo.layers import Attention, Linear, Packing, Rotation, Swappable
-from modelzoo.layers.attention import Batch
-from modelzoo.layers.reductions import on_share
+from modelzoo.layers import Attention, Linear, Packing, Rotation, Swappable, add_branch, attend, project
+from modelzoo.layers.attention.causal import Batch
+from modelzoo.layers.fusion.seams import Layer
+from modelzoo.layers.fusion.step import Branch, sealing
 from modelzoo.models.config import DecoderConfig
 
 
-class SelfAttention(Swappable):
+class SelfAttention(Branch):
     """The projections around an `Attention` layer, which gets the remaining keyword arguments.
 
     `qk_norm` builds, from the head size, a norm for each head of the queries and of the keys.
@@ -20,6 +21,7 @@ class SelfAttention(Swappable):
 
     #: The ranks that share its heads between them, if it is split.
     group: "dist.ProcessGroup | None" = None
+    _beside_seams = ("attend", "split_heads")
 
     def __init__(
         self,
@@ -49,20 +51,24 @@ class SelfAttention(Swappable):
         """The queries, keys and values in `qkv_proj`'s output, each `[..., heads, head_dim]`."""
         return [part.unflatten(-1, (-1, self.head_dim)) for part in self.packings["qkv_proj"].split(packed)]
 
-    def forward(self, hidden: Tensor, rotation: Rotation | None, batch: Batch = None) -> Tensor:
-        return self.o_proj(self.attend(self.qkv_proj(hidden), rotation, batch))
+    @sealing
+    def forward(
+        self,
+        hidden: Tensor,
+        rotation: Rotation | None,
+        batch: Batch = None,
+        *,
+        norm: Layer | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        packed = project(self.qkv_proj, hidden, norm=norm)
+        return project(self.o_proj, self.attend(packed, rotation, batch), residual=residual)
 
     def attend(self, packed: Tensor, rotation: Rotation | None, batch: Batch) -> Tensor:
         """All that comes between the two projections."""
-        return on_share(self.attn, self.group)(*self.prepare_heads(packed, rotation), batch).flatten(-2)
-
-    def prepare_heads(self, packed: Tensor, rotation: Rotation | None) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = self.split_heads(packed)
-        if self.q_norm is not None and self.k_norm is not None:
-            q, k = on_share(self.q_norm, self.group)(q), on_share(self.k_norm, self.group)(k)
-        if rotation is not None:
-            q, k = rotation(q, k) if self.group is None else rotation.on_share(self.group)(q, k)
-        return q, k, v
+        norms = None if self.q_norm is None or self.k_norm is None else (self.q_norm, self.k_norm)
+        return attend(self.attn, q, k, v, batch, norms=norms, rotation=rotation, group=self.group).flatten(-2)
 
 
 class DecoderBlock(Swappable):
@@ -80,5 +86,5 @@ class DecoderBlock(Swappable):
 
     def forward(self, hidden: Tensor, rotation: Rotation | None, batch: Batch = None) -> Tensor:
         """Takes and returns the residual stream."""
-        hidden = hidden + self.self_attn(self.input_layernorm(hidden), rotation, batch)
-        return hidden + self.mlp(self.post_attention_layernorm(hidden))
+        hidden = add_branch(hidden, self.self_attn, rotation, batch, norm=self.input_layernorm)
+        return add_branch(hidden, self.mlp, norm=self.post_attention_layernorm)

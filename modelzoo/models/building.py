@@ -20,9 +20,8 @@ from modelzoo.checkpoint.source import Source
 from modelzoo.checkpoint.spelling import respelled
 from modelzoo.layers.parallel import ParallelLayer
 from modelzoo.models.causal_lm import CausalLM
-from modelzoo.models.changes import record
 from modelzoo.models.config import DecoderConfig
-from modelzoo.models.matching import (
+from modelzoo.models.loading.matching import (
     known_names,
     layout_of,
     load_into,
@@ -30,13 +29,14 @@ from modelzoo.models.matching import (
     untied_if_stored_apart,
     without_storage,
 )
-from modelzoo.models.merging import Merge
-from modelzoo.models.parts import Parts, apply_parts
-from modelzoo.models.placement import Placement
+from modelzoo.models.loading.merging import Merge
+from modelzoo.models.loading.parts import Parts, apply_parts
+from modelzoo.models.loading.storage import MATRIX_MODULES, allocate, matrices_deferred, tensor_defaults
+from modelzoo.models.parallel.placement import Placement
+from modelzoo.models.parallel.sharding import Sharding
 from modelzoo.models.registry import family_for
-from modelzoo.models.saving import Origin
-from modelzoo.models.sharding import Sharding
-from modelzoo.models.storage import MATRIX_MODULES, allocate, matrices_deferred, tensor_defaults
+from modelzoo.models.saving.changes import record
+from modelzoo.models.saving.save import Origin
 from modelzoo.platforms import ranks
 
 if TYPE_CHECKING:

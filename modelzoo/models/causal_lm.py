@@ -4,46 +4,38 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from modelzoo.checkpoint.layout import Naming
-from modelzoo.layers import Embedding, Experts, Linear, LogitsProcessor, MoE, RaggedBatch
-from modelzoo.layers.gradients import is_intercepted
+from modelzoo.layers import Experts, Linear, LogitsProcessor, MoE, RaggedBatch
+from modelzoo.layers.dispatch.stock import why_changed
 from modelzoo.layers.logits import is_repeatable
-from modelzoo.layers.moe import balancing_loss
+from modelzoo.layers.moe.mixture import balancing_loss
 from modelzoo.layers.parallel import ParallelLayer
+from modelzoo.models.base import ModelBase
 from modelzoo.models.checks import check_indices
 from modelzoo.models.config import DecoderConfig
 from modelzoo.models.decoder import Decoder
-from modelzoo.models.gathering import gradient_norm
-from modelzoo.models.matching import replace_weights
+from modelzoo.models.loading.matching import replace_weights
 from modelzoo.models.output import CausalLMOutput
-from modelzoo.models.saving import Origin, save_model
-from modelzoo.models.sharding import Sharding
+from modelzoo.models.parallel.gathering import gradient_norm
+from modelzoo.models.saving.save import save_model
 
 IGNORED_LABEL = -100
 
 
-class CausalLM(nn.Module):
+class CausalLM(ModelBase):
     """A family subclasses this, with its architecture's name and a constructor that takes its config alone."""
 
     #: The transformers class that reads the family's `config.json`.
     source_config_class: ClassVar[type[PreTrainedConfig]]
-    naming: ClassVar[Naming] = Naming()
 
     def __init__(
         self, config: DecoderConfig, decoder: Decoder, *, logit_scale: float = 1.0, logit_soft_cap: float | None = None
     ) -> None:
         super().__init__()
-        self.config: Any = config
-        #: The fields of `generation_config.json`, which give the `Engine` its defaults.
-        self.generation_config: dict[str, Any] = {}
-        self.origin: Origin | None = None
-        #: How it is split between ranks, if it is.
-        self.sharding: Sharding | None = None
+        self.config, self.generation_config = config, {}
         self.model = decoder
         self.lm_head = Linear(config.hidden_size, config.vocab_size, bias=False)
         self.lm_head.slot = None  # It may share the embedding, so only its name selects it.
@@ -79,14 +71,6 @@ class CausalLM(nn.Module):
     def tie_weights(self) -> None:
         if self.config.tie_word_embeddings:
             self.lm_head.weight = self.model.embed_tokens.get_parameter("weight")
-
-    @property
-    def device(self) -> torch.device:
-        return next(self.parameters()).device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return next(self.parameters()).dtype
 
     @property
     def vocab_size(self) -> int:
@@ -165,8 +149,7 @@ class CausalLM(nn.Module):
             output.loss = total / (count if num_items_in_batch is None else num_items_in_batch)
             share = 1 if num_items_in_batch is None else count / num_items_in_batch
         elif batch is None or not batch.all_logits:
-            plan = batch.plans.get(self.logits_processor) if batch is not None and batch.plans else None
-            output.logits = (plan or self.logits_processor)(hidden, self.lm_head, batch)
+            output.logits = self.logits_processor(hidden, self.lm_head, batch)
         if routed:
             if len(router_logits) < len(routed):
                 raise ValueError("output_router_logits needs every MoE layer to call its router_logits method.")
@@ -224,7 +207,7 @@ def _rows_of(table: nn.Module, configured: int) -> int:
     weight = getattr(table, "weight", None)
     if isinstance(table, ParallelLayer) or not isinstance(weight, Tensor) or weight.ndim != 2:
         return configured
-    is_plain = type(table) in (Embedding, nn.Embedding, Linear, nn.Linear) and not is_intercepted(table)
+    is_plain = isinstance(table, nn.Embedding | nn.Linear) and why_changed(table) is None
     return len(weight) if is_plain else max(len(weight), configured)
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from modelzoo.layers.gradients import is_transformed
+from modelzoo.layers.dispatch.gradients import is_transformed
 from modelzoo.platforms import platform_for
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from modelzoo.layers import LogitsProcessor
 from modelzoo.layers.logits import TokenLogprobs, is_repeatable
 from modelzoo.models.checksum import checksum
-from modelzoo.platforms.selection import same_switches
+from modelzoo.platforms.switches import same_switches
 
 
 class DeferredLogits:

@@ -2,7 +2,7 @@
 
 from modelzoo.runtime.engine import Engine
 from modelzoo.runtime.explanation import Explanation, explain
-from modelzoo.runtime.prompts import PromptError
-from modelzoo.runtime.results import Generation, Score, TextChunk
+from modelzoo.runtime.requests.prompts import PromptError
+from modelzoo.runtime.requests.results import Generation, Score, TextChunk
 
 __all__ = ["Engine", "Explanation", "Generation", "PromptError", "Score", "TextChunk", "explain"]

@@ -9,21 +9,22 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from modelzoo.models import from_pretrained
-from modelzoo.models.saving import Origin
+from modelzoo.models.saving.save import Origin
 from modelzoo.platforms import platform_for
 from modelzoo.platforms.invariance import invariant_kernels
-from modelzoo.platforms.selection import switches
+from modelzoo.platforms.switches import switches
 from modelzoo.runtime import protocol
-from modelzoo.runtime.block_pool import Limits
-from modelzoo.runtime.chat import Conversation, is_conversation, with_ending
-from modelzoo.runtime.generating import GenerationLoop, GenerationRequest, seed_for
-from modelzoo.runtime.options import Options, Sampling, integer, listed, number, report_unapplied, resolve
-from modelzoo.runtime.prompts import Prompt, PromptEncoder, PromptError, Tokens, check_count
-from modelzoo.runtime.results import Collector, Generation, OnResult, Score, TextChunk
-from modelzoo.runtime.scheduler import R, Scheduler
-from modelzoo.runtime.scoring import ScoringRequest, run_scoring, with_twins_joined
-from modelzoo.runtime.text import Detokenizer, GrowingText
-from modelzoo.runtime.workspace import Workspace
+from modelzoo.runtime.core import EngineCore
+from modelzoo.runtime.execution.generating import GenerationLoop, GenerationRequest, seed_for
+from modelzoo.runtime.execution.scoring import ScoringRequest, run_scoring, with_twins_joined
+from modelzoo.runtime.requests.chat import Conversation, is_conversation, with_ending
+from modelzoo.runtime.requests.options import CallOptions, Options, integer, listed, number, report_unapplied, resolve
+from modelzoo.runtime.requests.prompts import Prompt, PromptEncoder, PromptError, Tokens, check_count
+from modelzoo.runtime.requests.request import R
+from modelzoo.runtime.requests.results import Collector, Generation, OnResult, Score, TextChunk
+from modelzoo.runtime.requests.text import Detokenizer, GrowingText
+from modelzoo.runtime.scheduling.block_pool import Limits
+from modelzoo.runtime.scheduling.scheduler import Scheduler
 
 
 class Engine:
@@ -78,7 +79,7 @@ class Engine:
         self.progress = progress
         protocol.vocab_size_of(model)  # For its error.
         self._detokenizer = None if tokenizer is None else Detokenizer(tokenizer)
-        self._workspace = Workspace(model, limits, keep_prefix_cache, batch_invariant)
+        self._core = EngineCore(model, limits, keep_prefix_cache, batch_invariant)
 
     @classmethod
     def from_pretrained(cls, source: str | os.PathLike[str], **arguments: Any) -> Self:
@@ -137,7 +138,7 @@ class Engine:
         prompts = self._encoder.conversations(given, template_arguments) if chats else [self._encoder.prompt(given)]
         continues = not chats or _continues(template_arguments)
         sampling = resolve(options, self._defaults, 1)
-        (request,) = self._workspace.in_turn(
+        (request,) = self._core.in_turn(
             lambda: self._requests(prompts, 1, sampling, continues=continues, streaming=True)
         )
         return self._stream(request, sampling)
@@ -154,17 +155,17 @@ class Engine:
             texts = [(ids, 1) for ids in self._encoder.prompts(prompts)]
         else:
             texts = [(prompt + ending, len(prompt)) for prompt, ending in self._encoder.pairs(prompts, continuations)]
-        return self._workspace.in_turn(lambda: self._score(texts, on_result, has_endings=continuations is not None))
+        return self._core.in_turn(lambda: self._score(texts, on_result, has_endings=continuations is not None))
 
     def reset_cache(self) -> None:
         """Forget every kept prefix, and give the memory of the cache and the graphs back to the device."""
-        self._workspace.in_turn(self._workspace.clear)
+        self._core.in_turn(self._core.clear)
 
     def __del__(self) -> None:
-        if (workspace := vars(self).pop("_workspace", None)) is not None:
+        if (core := vars(self).pop("_core", None)) is not None:
             with contextlib.suppress(Exception):  # At exit, torch may already be gone.
-                platform = platform_for(workspace.pool.cache.device)
-                del workspace
+                platform = platform_for(core.pool.cache.device)
+                del core
                 platform.release_memory()
 
     @property
@@ -183,8 +184,8 @@ class Engine:
     def _score(
         self, texts: list[tuple[Tokens, int]], on_result: OnResult[Score] | None, has_endings: bool
     ) -> list[Score]:
-        workspace, context = self._workspace, protocol.context_length_of(self._model)
-        workspace.agree_on(texts)
+        core, context = self._core, protocol.context_length_of(self._model)
+        core.agree_on(texts)
         # A continuation's last token is only predicted, and may lie just past the context.
         lengths = [len(tokens) - (has_endings and first < len(tokens) == context + 1) for tokens, first in texts]
         self._max_lengths([(length, 0) for length in lengths])
@@ -200,7 +201,7 @@ class Engine:
         results = Collector(requests, ScoringRequest.result, on_result)
         scheduler, after_step = self._start(requests, results, merged=with_twins_joined)
         with self._progress_bar("Scoring", scheduler.waiting_tokens) as bar:
-            for size in run_scoring(workspace.runner, scheduler, results.add):
+            for size in run_scoring(core.runner, scheduler, results.add):
                 after_step()
                 bar.update(size)
         return results.in_order()
@@ -215,7 +216,7 @@ class Engine:
             requests = self._requests(prompts, n, sampling, continues=continues, streaming=False)
             results = Collector(requests, lambda request: self._result(request, sampling, continues), on_result)
             scheduler, after_step = self._start(requests, results)
-            loop = GenerationLoop(self._workspace.runner, scheduler, sampling)
+            loop = GenerationLoop(self._core.runner, scheduler, sampling)
             with self._progress_bar("Generating", sum(each.max_length - each.length for each in requests)) as bar:
                 while advanced := loop.advance():
                     finished = [request for request in advanced if request.stopped]
@@ -226,55 +227,55 @@ class Engine:
                     bar.update(len(advanced) + sum(each.max_length - len(each.tokens) for each in finished))
             return results.in_order()
 
-        return self._workspace.in_turn(work)
+        return self._core.in_turn(work)
 
     def _start(
         self, requests: list[R], results: Collector[R, Any], **options: Any
     ) -> tuple[Scheduler[R], Callable[[], None]]:
         """Also returns what to call after results have come in, since `on_result` may have changed the model."""
-        workspace, handed_over = self._workspace, len(results)
-        has_callback = workspace.peers.any("starting a call", results.runs_user_code)
+        core, handed_over = self._core, len(results)
+        has_callback = core.ranks.any("starting a call", results.runs_user_code)
         if has_callback and handed_over:
-            workspace.follow_model()
-        scheduler = workspace.start(requests, has_callback=has_callback, **options)
+            core.follow_model()
+        scheduler = core.start(requests, has_callback=has_callback, **options)
 
         def after_step() -> None:
             nonlocal handed_over
             if has_callback and handed_over < (handed_over := len(results)) < len(requests):
-                workspace.follow_model()
-                workspace.resume(scheduler)
+                core.follow_model()
+                core.resume(scheduler)
 
         return scheduler, after_step
 
-    def _stream(self, request: GenerationRequest, sampling: Sampling) -> Iterator[TextChunk]:
-        workspace = self._workspace
+    def _stream(self, request: GenerationRequest, sampling: CallOptions) -> Iterator[TextChunk]:
+        core = self._core
         loop: GenerationLoop | None = None
 
         def advance() -> bool:
             nonlocal loop
             if loop is None:
-                scheduler = workspace.start([request], is_stream=True)
-                loop = GenerationLoop(workspace.runner, scheduler, sampling, runs_ahead=False)
+                scheduler = core.start([request], is_stream=True)
+                loop = GenerationLoop(core.runner, scheduler, sampling, runs_ahead=False)
             else:
-                workspace.resume(loop.scheduler)
+                core.resume(loop.scheduler)
             return bool(loop.advance())
 
         try:
-            while request.finish_reason is None and workspace.in_turn(advance):
+            while request.finish_reason is None and core.in_turn(advance):
                 text = "" if request.text is None else request.text.release(finished=request.stopped)
                 yield TextChunk.of(text, [request.tokens[-1]], request.logprobs[-1:], request.finish_reason)
         finally:
             if loop is not None:
-                workspace.end(loop.scheduler)
+                core.end(loop.scheduler)
 
     def _requests(
-        self, prompts: list[Tokens], n: int, sampling: Sampling, *, continues: bool, streaming: bool
+        self, prompts: list[Tokens], n: int, sampling: CallOptions, *, continues: bool, streaming: bool
     ) -> list[GenerationRequest]:
         if sampling.stop and self._detokenizer is None:
             raise ValueError("Stop strings need a tokenizer. Pass tokenizer= to the Engine, or use stop_token_ids.")
         if (predicted := protocol.num_logits_of(self._model)) > (read := protocol.vocab_size_of(self._model)):
             raise ValueError(f"The head has {predicted} tokens, and the embedding only {read}. Enlarge that too.")
-        self._workspace.agree_on((prompts, n, sampling))
+        self._core.agree_on((prompts, n, sampling))
         max_lengths = self._max_lengths(list(zip(map(len, prompts), sampling.max_new_tokens, strict=True)))
         requests = [
             GenerationRequest(
@@ -282,14 +283,14 @@ class Engine:
                 length=len(prompt),
                 prompt_length=len(prompt),
                 max_length=max_length,
-                seed=seed_for(seed, prompt, sample) if sampling.rules.temperature else 0,
+                seed=seed_for(seed, prompt, sample) if sampling.params.temperature else 0,
                 text=self._growing_text(prompt, sampling, continues) if streaming or sampling.stop else None,
             )
             for prompt, max_length, seed in zip(prompts, max_lengths, sampling.seeds, strict=True)
             for sample in range(n)
         ]
-        if sampling.rules.temperature and None in sampling.seeds:
-            seeds = self._workspace.peers.first("drawing seeds", [request.seed for request in requests])
+        if sampling.params.temperature and None in sampling.seeds:
+            seeds = self._core.ranks.first("drawing seeds", [request.seed for request in requests])
             for request, seed in zip(requests, seeds, strict=True):
                 request.seed = seed
         return requests
@@ -297,7 +298,7 @@ class Engine:
     def _max_lengths(self, requests: list[tuple[int, int]]) -> list[int]:
         """How long each request, given as (length, new tokens wanted), may become. Refuses one that cannot start."""
         context = protocol.context_length_of(self._model)
-        capacity = self._workspace.fit(min(context, max(map(sum, requests), default=0)))
+        capacity = self._core.fit(min(context, max(map(sum, requests), default=0)))
         for index, (length, new_tokens) in enumerate(requests):
             needed = length + (new_tokens > 0)
             problem = f"has {length} tokens{' and needs room for one more' if new_tokens else ''}, but"
@@ -308,18 +309,18 @@ class Engine:
                 raise PromptError("Prompt", index, f"{problem} the cache holds {capacity} at most. {advice}")
         return [min(length + new_tokens, capacity) for length, new_tokens in requests]
 
-    def _growing_text(self, prompt: Tokens, sampling: Sampling, continues: bool) -> GrowingText | None:
+    def _growing_text(self, prompt: Tokens, sampling: CallOptions, continues: bool) -> GrowingText | None:
         if self._detokenizer is None:
             return None
         return GrowingText(self._detokenizer, sampling.stop, **self._style(prompt, sampling, continues))
 
-    def _style(self, prompt: Tokens, sampling: Sampling, continues: bool) -> dict[str, Any]:
+    def _style(self, prompt: Tokens, sampling: CallOptions, continues: bool) -> dict[str, Any]:
         """How the tokens after `prompt` become text."""
         assert self._detokenizer is not None
         lead = self._detokenizer.lead_of(prompt)
         return {"continues": continues, "lead": lead, "skip_special_tokens": sampling.skip_special_tokens}
 
-    def _result(self, request: GenerationRequest, sampling: Sampling, continues: bool) -> Generation:
+    def _result(self, request: GenerationRequest, sampling: CallOptions, continues: bool) -> Generation:
         tokens, text = request.new_tokens, None
         if request.text is not None:
             text = request.text.text
@@ -329,7 +330,7 @@ class Engine:
         return Generation(tokens, text, request.finish_reason or "length", request.logprobs)
 
     def _progress_bar(self, label: str, total: int) -> tqdm:
-        shows = self.progress and self._workspace.peers.is_first
+        shows = self.progress and self._core.ranks.is_first
         return tqdm(total=total, desc=label, unit="tok", delay=2, leave=False, disable=None if shows else True)
 
 

@@ -1,5 +1,6 @@
 """`explain`: which implementation each layer runs, and why a faster one does not."""
 
+import inspect
 import re
 from collections import Counter
 from dataclasses import dataclass
@@ -9,15 +10,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from modelzoo.layers import Attention, MultiPlatformOp, RaggedBatch
-from modelzoo.layers.op import NATIVE, is_built_in
-from modelzoo.models import CausalLM, Decoder
+from modelzoo.layers import Attention, MultiPlatformOp
+from modelzoo.layers.dispatch.op import NATIVE
+from modelzoo.layers.dispatch.stock import is_built_in
+from modelzoo.models import CausalLM
 from modelzoo.platforms import platform_for, resolve_device, strict
-from modelzoo.platforms.selection import switches
-from modelzoo.runtime.fusion import obstacle_to_fusion, plans_for
-from modelzoo.runtime.graphs import obstacle_to_graphs
-from modelzoo.runtime.protocol import empty_cache_for
-from modelzoo.runtime.survey import Survey, evaluating
+from modelzoo.platforms.switches import switches
+from modelzoo.runtime.execution.graphs import obstacle_to_graphs
+from modelzoo.runtime.inspection.model_info import ModelInfo
+from modelzoo.runtime.inspection.seam_report import SeamReport, seams_of
+from modelzoo.runtime.protocol import dummy_steps
 
 
 @dataclass(frozen=True)
@@ -41,14 +43,19 @@ class Explanation:
     #: Why the engine would not decode with graphs; None if it would, or if this is not a language model.
     graph_obstacle: str | None
     is_language_model: bool
-    #: For each block, and the head: why the engine would not run it fused, or None if it would.
-    fusion_obstacles: dict[str, str | None]
+    #: By the name of each projection, attention layer and so on: what its launch takes on in a decode step.
+    seams: dict[str, SeamReport]
     #: In a model that is split between ranks: why each of these modules is whole on all of them.
     kept_whole: dict[str, str]
 
     @property
     def fallbacks(self) -> list[LayerChoice]:
         return [choice for choice in self.layers if choice.is_fallback]
+
+    @property
+    def fusion_obstacles(self) -> dict[str, str | None]:
+        """For each seam: why the engine would not fuse all of it, or None if it would."""
+        return {name: seam.obstacle for name, seam in self.seams.items()}
 
     def __repr__(self) -> str:
         names: dict[tuple[str, ...], list[str]] = {}
@@ -70,14 +77,15 @@ class Explanation:
         return "\n".join([*lines, *self._fusion_lines()])
 
     def _fusion_lines(self) -> list[str]:
-        groups: dict[tuple[str, str | None], list[tuple[str, str | None]]] = {}
-        for name, reason in self.fusion_obstacles.items():
-            groups.setdefault((_pattern(name), reason and _pattern(reason)), []).append((name, reason))
-        lines = []
-        for (pattern, general), members in groups.items():
-            label, reason = members[0] if len(members) == 1 else (f"{pattern} ({len(members)})", general)
-            lines.append(f"In the engine, {label}: " + ("fused" if reason is None else f"not fused, because {reason}"))
-        return lines
+        groups: dict[tuple[str, str], list[str]] = {}
+        for name, seam in self.seams.items():
+            groups.setdefault((_pattern(name), _pattern(str(seam))), []).append(name)
+        return [
+            f"In the engine, {names[0]}: {self.seams[names[0]]}"
+            if len(names) == 1
+            else f"In the engine, {pattern} ({len(names)}): {verdict}"
+            for (pattern, verdict), names in groups.items()
+        ]
 
 
 def explain(model: nn.Module, *args: Any, **kwargs: Any) -> Explanation:
@@ -86,7 +94,7 @@ def explain(model: nn.Module, *args: Any, **kwargs: Any) -> Explanation:
     A layer's choice can depend on its input, so the model is run. Given arguments, that is `model(*args, **kwargs)` in
     the caller's gradient mode. Otherwise a language model runs a few tokens without gradients, with and without a
     cache, and one beyond each sliding window. Layers that do not run show the method that they picked for their
-    device.
+    device. To report its seams, a model that an `Engine` can serve also runs one decode step.
     """
     layers = {name or "(self)": module for name, module in model.named_modules() if isinstance(module, MultiPlatformOp)}
     example = next(chain(model.parameters(), (arg for arg in args if isinstance(arg, torch.Tensor))), None)
@@ -95,6 +103,7 @@ def explain(model: nn.Module, *args: Any, **kwargs: Any) -> Explanation:
 
     # A wrapper, such as peft's, has one inside.
     language_model = next((module for module in model.modules() if isinstance(module, CausalLM)), None)
+    served = language_model or (model if _follows_protocol(model) else None)
 
     def observe(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not _overrides_forward(layer):
@@ -119,21 +128,16 @@ def explain(model: nn.Module, *args: Any, **kwargs: Any) -> Explanation:
                 method = "forward"
             reason = fallback or _why_no_kernel(layer, method, device)
             choices.append(LayerChoice(name, type(layer).__name__, method, reason, fallback is not None))
-    obstacle = obstacle_to_graphs(Survey(model)) if language_model is not None else None
-    fusion = _fusion_obstacles(model, device)
+    obstacle = obstacle_to_graphs(ModelInfo(model)) if served is not None else None
+    seams = {} if served is None else seams_of(model, served, device)
     whole = language_model.sharding.kept_whole if language_model and language_model.sharding else {}
-    return Explanation(platform_for(device).name, device, choices, obstacle, language_model is not None, fusion, whole)
+    return Explanation(platform_for(device).name, device, choices, obstacle, served is not None, seams, whole)
 
 
-def _fusion_obstacles(model: nn.Module, device: torch.device) -> dict[str, str | None]:
-    platform = platform_for(device)
-    if platform.fused_kernels() is None:
-        reason = f"the {platform.name} platform has no fused kernels"
-        return {"every block": reason} if any(isinstance(module, Decoder) for module in model.modules()) else {}
-    with evaluating(model.modules()):
-        return {
-            plan.label: obstacle_to_fusion(device) or plan.obstacle() for plan in plans_for(model, platform).values()
-        }
+def _follows_protocol(model: nn.Module) -> bool:
+    """Whether it takes token ids and a batch, as opposed to being a part of a model that does."""
+    has_layers = all(any(isinstance(m, kind) for m in model.modules()) for kind in (Attention, nn.Embedding))
+    return has_layers and "batch" in inspect.signature(model.forward).parameters
 
 
 def _pattern(text: str) -> str:
@@ -144,19 +148,9 @@ def _pattern(text: str) -> str:
 def _run_a_few_tokens(model: CausalLM) -> None:
     ids = torch.zeros(1, 2, dtype=torch.long, device=model.device)
     model(ids, labels=ids)
-    cache = empty_cache_for(model, platform_for(model.device).block_size, num_blocks=1)
-    for layer in (module for module in model.modules() if isinstance(module, Attention)):
-        cache[layer].keys.zero_()
-        cache[layer].values.zero_()
-    windows = [window for window in cache.windows if window is not None and window < model.config.context_length]
-    batch = RaggedBatch(cache, max_tokens=2, max_sequences=1, max_length=max([2, *windows]) + 1)
-    # The results are not read, so one block can stand for a whole context.
-    tables = [[0] * batch.block_tables.shape[-1]] * len(cache.windows)
-    for cached_length, tokens in ((0, [0, 0]), *((length, [0]) for length in (2, *windows))):
-        batch.clear()
-        batch.insert_sequence(tokens, tables, cached_length=cached_length)
-        batch.finalize()
-        cache.start_pass()
+    windows = {module.sliding_window for module in model.modules() if isinstance(module, Attention)}
+    beyond = sorted(window for window in windows if window is not None and window < model.config.context_length)
+    for batch in dummy_steps(model, [(0, 2), *((length, 1) for length in (2, *beyond))]):
         model(batch.token_ids, batch=batch)
 
 

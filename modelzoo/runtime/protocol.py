@@ -1,11 +1,13 @@
 """What the engine needs of a model, which may be a `CausalLM`, a wrapper around one, or a user's own module."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
 from modelzoo.layers import Attention, PagedKVCache, RaggedBatch
 from modelzoo.layers.logits import Logprobs, TokenLogprobs
+from modelzoo.platforms import platform_for
 
 #: The longest sequence, whatever the model.
 MAX_TOKENS = 1 << 24
@@ -48,6 +50,22 @@ def empty_cache_for(model: nn.Module, block_size: int, num_blocks: int = 0) -> P
     weight = next(model.parameters())
     layers = [module for module in model.modules() if isinstance(module, Attention)]
     return PagedKVCache(layers, num_blocks, block_size, device=weight.device, dtype=weight.dtype)
+
+
+def dummy_steps(model: nn.Module, lengths: Sequence[tuple[int, int]]) -> Iterator[RaggedBatch]:
+    """For each count of cached and of new tokens: a step of one sequence, whose results mean nothing."""
+    cache = empty_cache_for(model, platform_for(next(model.parameters()).device).block_size, num_blocks=1)
+    for layer in (module for module in model.modules() if isinstance(module, Attention)):
+        cache[layer].keys.zero_()
+        cache[layer].values.zero_()
+    batch = RaggedBatch(cache, max(new for _, new in lengths), max_sequences=1, max_length=max(map(sum, lengths)))
+    tables = [[0] * batch.block_tables.shape[-1]] * len(cache.windows)  # One block stands for the whole context.
+    for cached, new in lengths:
+        batch.clear()
+        batch.insert_sequence([0] * new, tables, cached_length=cached)
+        batch.finalize()
+        cache.start_pass()
+        yield batch
 
 
 def next_token_logits(output: Any, batch: RaggedBatch) -> Tensor:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from aiter.dist.device_communicators.custom_all_reduce import CustomAllreduce
 from torch import Tensor
 
-from modelzoo.platforms.ranks import host_group
+from modelzoo.platforms.collectives import host_group
 
 #: With other ranks or widths, some releases throw, and others print a line and leave the result unwritten.
 _RANKS, _WIDTH_MULTIPLE = (2, 4, 8), 512

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from modelzoo.platforms.ascend import BLOCK_SIZE
 from modelzoo.platforms.ascend.step import Call, Step
+from modelzoo.platforms.fused import AttentionSpec
 
 #: Which others the packed layout takes varies with the release of CANN.
 _HEAD_DIMS = (64, 128)
@@ -23,16 +24,16 @@ def write_cache(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, slots: Tenso
     torch_npu.npu_scatter_pa_kv_cache(k, v, *caches, slots, cache_mode="Norm")
 
 
-def why_not_attend(q: Tensor, kv_heads: int, step: Step, soft_cap: float | None, window: int | None) -> str | None:
+def why_not_attend(q: Tensor, kv_heads: int, step: Step, spec: AttentionSpec) -> str | None:
     heads, head_dim = q.shape[-2:]
     if q.dtype == torch.float32:
         return "Ascend's attention takes only float16 and bfloat16"
-    if soft_cap is not None:
+    if spec.soft_cap is not None:
         return "Ascend's attention has no soft cap"
     if head_dim not in _HEAD_DIMS:
         return f"Ascend's attention takes heads of 64 or 128 features, not {head_dim}"
     # The vendor documents its window as ignored for single queries.
-    if window is not None and step.longest > window:
+    if spec.window is not None and step.longest > spec.window:
         return "a sequence is longer than the sliding window"
     if heads > _MAX_HEADS or heads > _MAX_GROUP * kv_heads:
         return f"Ascend's attention takes up to {_MAX_HEADS} heads, and {_MAX_GROUP} for each key"

@@ -41,10 +41,10 @@ def run_experts(x: Tensor, weights: Tensor, chosen: Tensor, gate_up: Tensor, dow
         active_expert_range=[0, experts],
     )
 
-    def product(rows: Tensor, matrices: Tensor) -> Tensor:
+    def matmul(rows: Tensor, matrices: Tensor) -> Tensor:
         return torch_npu.npu_grouped_matmul(
             [rows], [matrices.contiguous().mT], group_list=counts, group_list_type=_COUNTS, group_type=0, split_item=2
         )[0]
 
-    results = product(gated_activation(product(rows, gate_up), activation), down)
+    results = matmul(gated_activation(matmul(rows, gate_up), activation), down)
     return torch_npu.npu_moe_token_unpermute(results, places, probs=weights)

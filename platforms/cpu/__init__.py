@@ -42,7 +42,7 @@ def has_matrix_unit(dtype: torch.dtype) -> bool:
     return dtype != torch.float32 and has_feature("amx_bf16" if dtype == torch.bfloat16 else "amx_fp16")
 
 
-def has_product_for(dtype: torch.dtype) -> bool:
+def has_matmul_for(dtype: torch.dtype) -> bool:
     """Without instructions for it, PyTorch's product in a 16-bit dtype is several times slower than in fp32."""
     return dtype == torch.float32 or has_matrix_unit(dtype) or (dtype == torch.bfloat16 and has_feature("avx512_bf16"))
 

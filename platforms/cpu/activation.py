@@ -7,6 +7,7 @@ from modelzoo.platforms.cpu.functions import ACTIVATION_CODES, finish
 from modelzoo.platforms.cpu.launch import Data, Kernel, dense, empty
 from modelzoo.platforms.cpu.rows import allocate, narrow, release, widen
 from modelzoo.platforms.cpu.simd import past
+from modelzoo.platforms.fused import Epilogue
 
 _TILE = 2048
 
@@ -29,21 +30,13 @@ def _activation_kernel(
     release(tile)
 
 
-def finished(
-    x: Tensor,
-    activation: str | None,
-    gated: bool,
-    bias: Tensor | None = None,
-    soft_cap: float | None = None,
-    gate: Tensor | None = None,
-    residual: Tensor | None = None,
-    dtype: torch.dtype | None = None,
-    out: Tensor | None = None,
-) -> Tensor:
-    """What `FusedKernels.product` does after its product, `x`."""
+def finished(x: Tensor, epilogue: Epilogue, bias: Tensor | None = None, dtype: torch.dtype | None = None) -> Tensor:
+    """`epilogue(x + bias)`."""
     *leading, inputs = x.shape
-    width = inputs // 2 if gated else inputs
-    out = empty(x, (*leading, width), dtype) if out is None else out
+    activation, gated, soft_cap, gate, residual, consumes_residual, _ = epilogue
+    width, out = inputs // 2 if gated else inputs, residual
+    if not consumes_residual or out is None or not out.is_contiguous():
+        out = empty(x, (*leading, width), dtype)
     _activation_kernel.launch(
         x.numel() // (inputs or 1), inputs, (x.contiguous(), out, bias, dense(gate), dense(residual)), width,
         ACTIVATION_CODES[activation], gated, soft_cap or 0.0,

@@ -27,8 +27,8 @@ from modelzoo.platforms.cpu.simd import (
     where_less,
 )
 from modelzoo.platforms.cpu.vectors import LANES
-from modelzoo.platforms.fused import Pages
-from modelzoo.platforms.selection import switches
+from modelzoo.platforms.fused import AttentionSpec, Pages
+from modelzoo.platforms.switches import switches
 
 _KEY_TILE = 32
 #: A head's working memory holds a tile of scores, then these, and last its query. The sum is of weighted values.
@@ -165,9 +165,7 @@ def _merge_kernel(
     release(sums)
 
 
-def decode_attention(
-    out: Tensor, q: Tensor, pages: Pages, scale: float, soft_cap: float | None, window: int | None
-) -> Tensor:
+def decode_attention(out: Tensor, q: Tensor, pages: Pages, spec: AttentionSpec) -> Tensor:
     """Fill the first rows of the dense `out`. The queries' own keys are already cached. Sequence -1 gives zeros."""
     q, (rows, heads, head_dim), threads = q.contiguous(), q.shape, torch.get_num_threads()
     kv_heads, splits = pages.keys.shape[1], min(threads, -(-_PIECES_PER_THREAD * threads // max(rows, 1)))
@@ -179,7 +177,7 @@ def decode_attention(
     _decode_attention_kernel.launch(
         threads, pages.keys.numel(), (q, pages.keys, pages.values, partials, log_masses, *tables),
         threads, rows, splits, pages.block_tables.stride(0), pages.block_size,
-        kv_heads, heads // kv_heads, head_dim, window or 0, scale, soft_cap or 0.0,
+        kv_heads, heads // kv_heads, head_dim, spec.window or 0, spec.scale, spec.soft_cap or 0.0,
     )  # fmt: skip
     if splits > 1:
         _merge_kernel.launch(rows * heads, 8 * splits * head_dim, (partials, log_masses, out), splits, heads, head_dim)

@@ -6,11 +6,11 @@ from torch import Tensor
 
 from modelzoo.platforms.cpu.functions import exponentiate
 from modelzoo.platforms.cpu.launch import Data, Floats, Kernel, Longs, empty
+from modelzoo.platforms.cpu.matmul import matmul
 from modelzoo.platforms.cpu.norm import add_normed
-from modelzoo.platforms.cpu.product import product
 from modelzoo.platforms.cpu.rows import allocate, padded, peak_of, release, widen
-from modelzoo.platforms.fused import Norm, Routing
-from modelzoo.platforms.selection import switches
+from modelzoo.platforms.fused import Epilogue, Norm, Routing
+from modelzoo.platforms.switches import switches
 
 #: Each thread reads every pair's row, which beyond this many no longer stay in its cache.
 _MAX_ROUTED_PAIRS = 256
@@ -57,20 +57,21 @@ def run_experts(
     residual: Tensor | None = None,
 ) -> Tensor:
     """See `FusedKernels.run_experts`."""
-    weights, chosen = weights.float().contiguous(), chosen.long().contiguous()
+    weights, chosen, gating = weights.float().contiguous(), chosen.long().contiguous(), Epilogue(activation, gated=True)
     most_tokens = max(_MAX_ROUTED_PAIRS // max(chosen.shape[1], 1), 1)
     if switches.batch_invariant and len(x) > most_tokens:
         parts = zip(*(tensor.split(most_tokens) for tensor in (x, weights, chosen)), strict=True)
         return torch.cat([run_experts(rows, shares, ids, gate_up, down, activation) for rows, shares, ids in parts])
     if chosen.numel() and len(x) <= most_tokens:
-        activated = product(x, gate_up, norm=norm, activation=activation, gated=True, routing=Routing(chosen))
-        return product(activated, down, residual=residual, routing=Routing(chosen, weights))
+        activated = matmul(x, gate_up, norm=norm, epilogue=gating, routing=Routing(chosen))
+        return matmul(activated, down, epilogue=Epilogue(residual=residual), routing=Routing(chosen, weights))
     x, experts = x if norm is None else add_normed(None, x, norm), len(down)
     sums = x.new_zeros(x.shape, dtype=torch.float32) if residual is None else residual.to(torch.float32, copy=True)
     ids, order = chosen.flatten().where(chosen.flatten() >= 0, experts).clamp(max=experts).sort(stable=True)
     counts = ids.bincount(minlength=experts + 1).tolist()
     tokens, shares = (order // max(chosen.shape[1], 1)).split(counts), weights.flatten()[order, None].split(counts)
     for expert in filter(counts.__getitem__, range(experts)):
-        activated = product(x.index_select(0, tokens[expert]), gate_up[expert], activation=activation, gated=True)
-        sums.index_add_(0, tokens[expert], product(activated, down[expert], unrounded=True) * shares[expert])
+        activated = matmul(x.index_select(0, tokens[expert]), gate_up[expert], epilogue=gating)
+        results = matmul(activated, down[expert], epilogue=Epilogue(unrounded=True))
+        sums.index_add_(0, tokens[expert], results * shares[expert])
     return sums.to(x.dtype)

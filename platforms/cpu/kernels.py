@@ -12,10 +12,10 @@ from modelzoo.platforms.cpu.experts import choose_experts, run_experts
 from modelzoo.platforms.cpu.heads import copy_heads, rotate
 from modelzoo.platforms.cpu.launch import empty
 from modelzoo.platforms.cpu.logits import token_at, token_logprobs
+from modelzoo.platforms.cpu.matmul import matmul, norm_for_matmuls
 from modelzoo.platforms.cpu.norm import add_normed, normalize
 from modelzoo.platforms.cpu.prefill_attention import prefill_attention
-from modelzoo.platforms.cpu.product import norm_for_products, product
-from modelzoo.platforms.fused import NewToken, Pages
+from modelzoo.platforms.fused import AttentionSpec, NewToken, Pages
 
 __all__ = [
     "DTYPES",
@@ -26,10 +26,10 @@ __all__ = [
     "copy_heads",
     "decode_attention",
     "finished",
-    "norm_for_products",
+    "matmul",
+    "norm_for_matmuls",
     "normalize",
     "prefill_attention",
-    "product",
     "rotate",
     "run_experts",
     "token_at",
@@ -39,10 +39,12 @@ __all__ = [
 MAX_HEAD_DIM = sys.maxsize
 
 
-def attend(
-    q: Tensor, new: NewToken | None, pages: Pages, scale: float, soft_cap: float | None, window: int | None
-) -> Tensor:
+def fence() -> None:
+    """A launch ends before the next one starts."""
+
+
+def attend(q: Tensor, new: NewToken | None, pages: Pages, spec: AttentionSpec) -> Tensor:
     if new is not None:
         given, q = q, empty(q, q.shape)
         copy_heads((given, new.k, new.v), (q, pages.keys, pages.values), new.slots, new.q_norm, new.k_norm, new.rotary)
-    return decode_attention(empty(q, q.shape), q, pages, scale, soft_cap, window)
+    return decode_attention(empty(q, q.shape), q, pages, spec)

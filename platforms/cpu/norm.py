@@ -1,14 +1,13 @@
 """One kernel for every norm: RMS or centred, with an optional residual sum before it."""
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from modelzoo.platforms.cpu.launch import Data, Floats, Kernel, dense, empty, routine
 from modelzoo.platforms.cpu.rows import allocate, fill, narrow, padded, place_of, release, total, widen
 from modelzoo.platforms.cpu.simd import full, load, multiply_add, past, prefetch, store
 from modelzoo.platforms.cpu.vectors import LANES
-from modelzoo.platforms.fused import Norm
+from modelzoo.platforms.fused import Norm, NormSpec
 
 
 @routine
@@ -83,26 +82,20 @@ def normalize(
     addition: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
-    eps: float,
-    variance_width: int | None,
-    center: bool,
-    weight_offset: float,
-    round_first: bool,
-    out_dtype: torch.dtype | None,
-    sum_dtype: torch.dtype | None,
+    spec: NormSpec,
     skip: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Normalise `(x + residual) + addition` over its last dimension, and add `skip`. Also returns that sum."""
-    out, width = empty(x, x.shape, out_dtype), x.shape[-1]
-    sum_out = None if residual is None else empty(x, x.shape, sum_dtype or out_dtype)
+    out, width = empty(x, x.shape, spec.out_dtype), x.shape[-1]
+    sum_out = None if residual is None else empty(x, x.shape, spec.sum_dtype or spec.out_dtype)
     _norm_kernel.launch(
         x.numel() // (width or 1), width, (*map(dense, (x, residual, addition, weight, bias, skip)), out, sum_out),
-        width, min(variance_width or width, width), center, round_first, eps, weight_offset,
+        width, min(spec.variance_width or width, width), spec.center, spec.round_first, spec.eps, spec.weight_offset,
     )  # fmt: skip
     return out, sum_out
 
 
 def add_normed(residual: Tensor | None, x: Tensor, norm: Norm) -> Tensor:
     norm.check(x, residual)
-    options = (norm.eps, None, norm.center, norm.weight_offset, False, None, None)
-    return normalize(x, None, None, norm.weight, norm.bias, *options, residual)[0]
+    spec = NormSpec(x.shape[-1], norm.eps, center=norm.center, weight_offset=norm.weight_offset)
+    return normalize(x, None, None, norm.weight, norm.bias, spec, residual)[0]

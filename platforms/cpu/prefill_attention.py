@@ -10,7 +10,7 @@ from modelzoo.platforms.cpu.launch import Data, Floats, Ints, Kernel, helper, ro
 from modelzoo.platforms.cpu.rows import allocate, fill, narrow, padded, release, widen
 from modelzoo.platforms.cpu.simd import add_outer, load, load_parts, load_repeated, past, store, where_less, zeros_for
 from modelzoo.platforms.cpu.vectors import LANES
-from modelzoo.platforms.fused import Pages
+from modelzoo.platforms.fused import AttentionSpec, Pages
 
 #: So many query heads, of neighbouring tokens, make a tile. Its matrices are stored with this as their last dimension.
 _WIDTH = LINE_TILE * LANES
@@ -120,14 +120,12 @@ def _prefill_attention_kernel(
     release(queries)
 
 
-def prefill_attention(
-    out: Tensor, rows: range, q: Tensor, pages: Pages, scale: float, soft_cap: float | None, window: int | None
-) -> None:
+def prefill_attention(out: Tensor, rows: range, q: Tensor, pages: Pages, spec: AttentionSpec) -> None:
     """Fill these `rows` of the dense `out`. None is padding, and their own keys and values are already cached."""
     q, (_, heads, head_dim), kv_heads, threads = q.contiguous(), q.shape, pages.keys.shape[1], torch.get_num_threads()
     _prefill_attention_kernel.launch(
         threads, len(rows) * pages.keys.numel(),
         (q, pages.keys, pages.values, out, pages.block_tables, pages.sequences, pages.positions),
         threads, rows.start, rows.stop, pages.block_tables.stride(0), pages.block_size, kv_heads, heads // kv_heads,
-        head_dim, window or 0, scale, soft_cap or 0.0,
+        head_dim, spec.window or 0, spec.scale, spec.soft_cap or 0.0,
     )  # fmt: skip

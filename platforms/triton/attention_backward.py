@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from modelzoo.platforms.fused import AttentionSpec
 from modelzoo.platforms.triton.launch import await_inputs, ceil_div, launch, operator, power_of_two
 from modelzoo.platforms.triton.online_softmax import LOG2_E, log2_scores, sees
 from modelzoo.platforms.triton.target import target_of
@@ -171,9 +172,7 @@ def dense_attention_backward(
     q_grad: Tensor,
     k_grad: Tensor,
     v_grad: Tensor,
-    scale: float,
-    soft_cap: float | None,
-    window: int | None,
+    spec: AttentionSpec,
 ) -> None:
     """Fill the three dense gradients, given `dense_attention`'s inputs and its results `out` and `log_masses`."""
     sequences, tokens, heads, head_dim = q.shape
@@ -189,11 +188,11 @@ def dense_attention_backward(
         None if documents is None else documents.contiguous(),
     )  # fmt: skip
     options = {
-        "SOFT_CAP": soft_cap, "WINDOW": window, "HEADS": heads, "KV_HEADS": kv_heads, "HEAD_DIM": head_dim,
+        "SOFT_CAP": spec.soft_cap, "WINDOW": spec.window, "HEADS": heads, "KV_HEADS": kv_heads, "HEAD_DIM": head_dim,
         "DIM_TILE": dim_tile, "TILE": tile, "num_warps": 4 if row_bytes <= 256 else 8,
         "num_stages": 2 if row_bytes <= 256 else 1,
     }  # fmt: skip
     tiles = ceil_div(tokens, tile)
-    launch(_query_gradient_kernel, (sequences * heads, tiles), *shared, out, q_grad, tokens, scale, **options)
+    launch(_query_gradient_kernel, (sequences * heads, tiles), *shared, out, q_grad, tokens, spec.scale, **options)
     options["RELOADS"] = is_tight
-    launch(_key_gradient_kernel, (sequences * kv_heads, tiles), *shared, k_grad, v_grad, tokens, scale, **options)
+    launch(_key_gradient_kernel, (sequences * kv_heads, tiles), *shared, k_grad, v_grad, tokens, spec.scale, **options)

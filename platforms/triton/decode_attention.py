@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from modelzoo.platforms.fused import NewToken, Pages
+from modelzoo.platforms.fused import AttentionSpec, NewToken, Pages
 from modelzoo.platforms.triton.functions import tanh
 from modelzoo.platforms.triton.launch import (
     ceil_div,
@@ -129,6 +129,10 @@ def _decode_kernel(
     first_splits: int,
     token_stride: int,
     head_stride: int,
+    k_stride: int,
+    k_head_stride: int,
+    v_stride: int,
+    v_head_stride: int,
     scale: float,
     SOFT_CAP: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -191,9 +195,10 @@ def _decode_kernel(
     total = tl.zeros([HEAD_TILE, DIM_TILE], tl.float32)
     peak, mass = tl.full([HEAD_TILE], NO_SCORE, tl.float32), tl.zeros([HEAD_TILE], tl.float32)
     if k is not None:
-        source, fits = row * token_stride + kv_head * head_stride, features < tl.where(owns_token, HEAD_DIM, 0)
-        key = _prepared(k + source, fits, features, k_norm, k_eps, cos, sin, K_OFFSET, PAIRS, INTERLEAVED, HEAD_DIM)
-        value = tl.load(v + source + features, fits, other=0.0)
+        fits = features < tl.where(owns_token, HEAD_DIM, 0)
+        k, v = k + row * k_stride + kv_head * k_head_stride, v + row * v_stride + kv_head * v_head_stride
+        key = _prepared(k, fits, features, k_norm, k_eps, cos, sin, K_OFFSET, PAIRS, INTERLEAVED, HEAD_DIM)
+        value = tl.load(v + features, fits, other=0.0)
         score = tl.sum(query.to(tl.float32) * key.to(tl.float32), 1) * scale
         if SOFT_CAP is not None:
             score = tanh(score / SOFT_CAP) * SOFT_CAP
@@ -258,9 +263,7 @@ def attend_into(
     q: Tensor,
     new: NewToken | None,
     pages: Pages,
-    scale: float,
-    soft_cap: float | None,
-    window: int | None,
+    spec: AttentionSpec,
 ) -> None:
     """Fill the first `rows` rows of the dense `out`. A row of sequence -1 gives zeros."""
     q, target = unit_stride(q), target_of(q.device)
@@ -277,6 +280,8 @@ def attend_into(
         partials = q.new_empty((rows, heads, splits, head_dim), dtype=torch.float32)
         log_masses = q.new_empty((rows, heads, splits), dtype=torch.float32)
     k, v, _, q_norm, k_norm, rotary = new or (None,) * 6
+    k, v = (None if x is None else unit_stride(x) for x in (k, v))
+    strides = [stride for x in (q, k, v) for stride in ((0, 0) if x is None else x.stride()[:2])]
     cos, sin, interleaved = rotary or (None, None, False)
     q_weight, q_eps, q_offset, *_ = q_norm or (None, 0.0, 0.0)
     k_weight, k_eps, k_offset, *_ = k_norm or (None, 0.0, 0.0)
@@ -284,8 +289,8 @@ def attend_into(
         _decode_kernel, (rows * kv_heads, splits, head_tiles),
         q, k, v, pages.keys, pages.values, out, partials, log_masses, pages.counters,
         pages.block_tables, pages.sequences, pages.positions, cos, sin, q_weight, k_weight, q_eps, k_eps,
-        pages.block_tables.stride(0), splits, first_splits, *q.stride()[:2], scale,
-        SOFT_CAP=soft_cap, WINDOW=window, Q_OFFSET=q_offset, K_OFFSET=k_offset,
+        pages.block_tables.stride(0), splits, first_splits, *strides, spec.scale,
+        SOFT_CAP=spec.soft_cap, WINDOW=spec.window, Q_OFFSET=q_offset, K_OFFSET=k_offset,
         PAIRS=0 if cos is None else cos.shape[-1], INTERLEAVED=interleaved, BLOCK_SIZE=pages.block_size,
         KV_HEADS=kv_heads, GROUP=group, HEAD_DIM=head_dim, DIM_TILE=dim_tile, HEAD_TILE=_HEAD_TILE,
         MERGED_HEADS=merged_heads, SPLIT_TILE=clamp(2048 * tiling["num_warps"] // (merged_heads * dim_tile), 1, 16),
@@ -305,10 +310,8 @@ def decode_attention(
     counters: Tensor,
     block_size: int,
     rows: int,
-    scale: float,
-    soft_cap: float | None,
-    window: int | None,
+    spec: AttentionSpec,
 ) -> None:
     """`attend_into` for queries whose own keys and values are already cached."""
     pages = Pages(keys, values, block_tables, sequences, positions, counters, block_size)
-    attend_into(out, rows, q, None, pages, scale, soft_cap, window)
+    attend_into(out, rows, q, None, pages, spec)

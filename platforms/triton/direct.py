@@ -15,6 +15,7 @@ _STREAM = 3
 
 class _Compiled(NamedTuple):
     run: Callable[..., None]
+    run_waiting: Callable[..., None]
     #: What `run` takes between the stream and the kernel's arguments: the function, its metadata, and no hooks.
     header: tuple[Any, ...]
     constants: tuple[Any, ...]
@@ -26,8 +27,13 @@ class _Compiled(NamedTuple):
 _compiled: dict[Hashable, _Compiled] = {}
 
 
-def launch_directly(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> None:
-    """Run `kernel` on the current device. Triton sees, and checks, the first launch of each kind."""
+def launch_directly(
+    kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any], waits: bool = False
+) -> None:
+    """Run `kernel` on the current device. Triton sees, and checks, the first launch of each kind.
+
+    With `waits` it is no dependent launch, whatever `options` say, which spares compiling it again.
+    """
     traits: list[Any] = [kernel.fn, *options.items()]
     values = []
     for arg in args:
@@ -44,14 +50,18 @@ def launch_directly(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], o
             values.append(arg)
             traits.append((type(arg), arg % ALIGNMENT == 0, arg == 1))
     key, grid = tuple(traits), (*grid, 1, 1)[:3]
-    stream = torch._C._cuda_getCurrentRawStream(args[0].get_device())
+    stream, is_done = torch._C._cuda_getCurrentRawStream(args[0].get_device()), False
     if (compiled := _compiled.get(key)) is None:
-        built = kernel[grid](*args, **options)
+        built = kernel.warmup(*args, grid=grid, **options) if waits else kernel[grid](*args, **options)
+        run_waiting = copy.copy(built.run)  # This loads the function.
+        run_waiting.launch_pdl = False
         constants = tuple(options[name] for name in kernel.arg_names[len(args) :])
         header = (built.function, built.packed_metadata, None, None, None)
-        compiled = _compiled.setdefault(key, _Compiled(built.run, header, constants, built))
-    else:
-        compiled.run(*grid, stream, *compiled.header, *values, *compiled.constants)
+        compiled = _compiled.setdefault(key, _Compiled(built.run, run_waiting, header, constants, built))
+        is_done = not waits
+    if not is_done:
+        run = compiled.run_waiting if waits else compiled.run
+        run(*grid, stream, *compiled.header, *values, *compiled.constants)
     if noted.launches is not None:
         noted.launches.append(_as_launch(compiled.run, [*grid, stream, *compiled.header, *args, *compiled.constants]))
 

@@ -4,13 +4,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from modelzoo.platforms.fused import Norm, Routing
-from modelzoo.platforms.selection import switches
+from modelzoo.platforms.fused import Epilogue, Norm, Routing
+from modelzoo.platforms.switches import switches
 from modelzoo.platforms.triton.activation import gated_activation, gated_activation_backward
-from modelzoo.platforms.triton.grouped_product import grouped_product, matrix_gradients
+from modelzoo.platforms.triton.grouped_matmul import grouped_matmul, matrix_gradients
 from modelzoo.platforms.triton.launch import await_inputs, ceil_div, launch, operator
+from modelzoo.platforms.triton.matmul import matmul
 from modelzoo.platforms.triton.norm import normed
-from modelzoo.platforms.triton.product import product
 from modelzoo.platforms.triton.routing import sort_pairs
 
 _COMBINE_TILE = 1024
@@ -63,8 +63,8 @@ def _run_pairs(
     """A matrix-vector product for each pair, with no sort. Nothing may be queued between the two launches."""
     weights, chosen, gate_up, down = (tensor.contiguous() for tensor in (weights, chosen, gate_up, down))
     norm = None if norm_weight is None else Norm(norm_weight, eps, norm_offset)
-    activated = product(x, gate_up, norm=norm, activation=activation, gated=True, routing=Routing(chosen))
-    product(activated, down, residual=residual, routing=Routing(chosen, weights), out=out)
+    activated = matmul(x, gate_up, norm=norm, epilogue=Epilogue(activation, gated=True), routing=Routing(chosen))
+    matmul(activated, down, epilogue=Epilogue(residual=residual), routing=Routing(chosen, weights), out=out)
 
 
 @operator(writes=("out",))
@@ -104,8 +104,8 @@ def run_experts(
         return out
     activated, results = x.new_empty((pairs, width)), x.new_empty((pairs, hidden))
     groups = sort_pairs(chosen, experts)
-    grouped_product(x, gate_up, activated, *groups, activation)
-    grouped_product(activated, down, results, *groups, None)
+    grouped_matmul(x, gate_up, activated, *groups, activation)
+    grouped_matmul(activated, down, results, *groups, None)
     _combine(results, weights, chosen, residual, out, experts)
     return out
 
@@ -124,14 +124,14 @@ def run_experts_backward(
     (experts, hidden, width), pairs = down.shape, chosen.numel()
     groups = sort_pairs(chosen, experts)
     projected, activated_grad = x.new_zeros((pairs, 2 * width)), x.new_zeros((pairs, width))
-    grouped_product(x, gate_up, projected, *groups, None)
-    grouped_product(grad, down.mT, activated_grad, *groups, None)
+    grouped_matmul(x, gate_up, projected, *groups, None)
+    grouped_matmul(grad, down.mT, activated_grad, *groups, None)
     activated, pair_weights = gated_activation(projected, activation), weights.reshape(pairs, 1)
     weights_grad = (activated_grad.float() * activated).sum(-1).view(weights.shape)
     projected_grad = gated_activation_backward(activated_grad * pair_weights, projected, activation)
 
     pair_grads, x_grad = x.new_empty((pairs, hidden)), x.new_empty(x.shape)
-    grouped_product(projected_grad, gate_up.mT, pair_grads, *groups, None)
+    grouped_matmul(projected_grad, gate_up.mT, pair_grads, *groups, None)
     _combine(pair_grads, None, chosen, None, x_grad, experts)
     if not needs_matrices:
         return x_grad, weights_grad, None, None

@@ -1,5 +1,7 @@
 """What every kernel's launch shares: dependent launch, tiles, and the way through `torch.compile`."""
 
+import inspect
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
@@ -21,6 +23,18 @@ with suppress(ImportError):  # Another vendor's build of Triton may lack them, a
 P = ParamSpec("P")
 
 
+class _Fence(threading.local):
+    is_up = False
+
+
+_fence = _Fence()
+
+
+def fence() -> None:
+    """The next launch is an ordinary one: it starts, and lets later ones start, only once all earlier work is done."""
+    _fence.is_up = True
+
+
 def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, /, *args: object, **options: object) -> None:
     """Run `kernel` on the device of its first argument. Every kernel takes a `PDL` constant for `await_inputs`."""
     if 0 in grid:
@@ -32,10 +46,11 @@ def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, /, *args: object, 
     target = target_of(device)
     options["PDL"] = target.dependent_launch
     options["enable_fp_fusion"] = True  # Triton has announced that it will stop doing so by default.
+    waits, _fence.is_up = _fence.is_up, False
     if target.dependent_launch:
-        options["launch_pdl"] = True
+        options["launch_pdl"] = target.direct_launch or not waits
     if target.direct_launch:
-        launch_directly(kernel, grid, (first, *args), options)
+        launch_directly(kernel, grid, (first, *args), options, waits)
     else:
         kernel[grid](first, *args, **target.fitted(options))
 
@@ -73,19 +88,37 @@ def is_last_to_arrive(counter: tl.tensor, programs: tl.tensor) -> tl.tensor:
 def operator(*, writes: tuple[str, ...]) -> Callable[[Callable[P, None]], Callable[P, None]]:
     """Make a launcher that fills the tensors in `writes` one opaque operator to `torch.compile` and tracers.
 
-    Eager calls go straight to the function and skip the dispatcher.
+    Eager calls go straight to the function and skip the dispatcher. The last argument may be a record of numbers.
     """
 
     def decorate(function: Callable[P, None]) -> Callable[P, None]:
-        registered = torch.library.custom_op(f"modelzoo::{function.__name__.strip('_')}", function, mutates_args=writes)
+        flat = _with_record_spread(function)
+        registered = torch.library.custom_op(f"modelzoo::{function.__name__.strip('_')}", flat, mutates_args=writes)
 
         @wraps(function)
-        def call(*args: P.args, **kwargs: P.kwargs) -> None:
-            (registered if is_traced() else function)(*args, **kwargs)
+        def call(*args: Any, **kwargs: Any) -> None:
+            if not is_traced():
+                return function(*args, **kwargs)
+            return registered(*args, **kwargs) if flat is function else registered(*args[:-1], *args[-1])
 
         return call
 
     return decorate
+
+
+def _with_record_spread(function: Any) -> Any:
+    """An operator's schema has no records."""
+    signature = inspect.signature(function)
+    *leading, last = signature.parameters.values()
+    if not hasattr(record := last.annotation, "_fields"):
+        return function
+
+    def spread(*args: Any) -> None:
+        function(*args[: len(leading)], record(*args[len(leading) :]))
+
+    fields = [last.replace(name=name, annotation=kind) for name, kind in record.__annotations__.items()]
+    vars(spread)["__signature__"] = signature.replace(parameters=[*leading, *fields])
+    return spread
 
 
 def tiles_of(tensor: Tensor, tile: list[int]) -> TensorDescriptor | None:

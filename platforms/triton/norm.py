@@ -1,12 +1,11 @@
 """One kernel for every norm: RMS or centred, with an optional residual sum before it."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from modelzoo.platforms.fused import Norm
-from modelzoo.platforms.selection import switches
+from modelzoo.platforms.fused import Norm, NormSpec
+from modelzoo.platforms.switches import switches
 from modelzoo.platforms.triton.launch import (
     as_rows,
     ceil_div,
@@ -125,13 +124,9 @@ def _normalize(
     bias: Tensor | None,
     out: Tensor,
     sum_out: Tensor | None,
-    eps: float,
-    variance_width: int,
-    center: bool,
-    weight_offset: float,
-    round_first: bool,
-    skip: Tensor | None = None,
-    weight_ready: bool = False,
+    skip: Tensor | None,
+    weight_ready: bool,
+    spec: NormSpec,
 ) -> None:
     """`skip` is added last. `weight_ready` promises that no queued work is changing the weight."""
     width = x.shape[-1]
@@ -150,9 +145,10 @@ def _normalize(
     launch(
         _norm_kernel, (ceil_div(num_rows, rows),),
         x, residual, addition, weight, bias, out, sum_out, skip, num_rows, x.stride(0), x.stride(-2),
-        0 if residual is None else residual.stride(0), 0 if addition is None else addition.stride(0), eps,
-        INNER_ROWS=inner_rows, WIDTH=width, VARIANCE_WIDTH=variance_width, CENTER=center, WEIGHT_OFFSET=weight_offset,
-        ROUND_FIRST=round_first, WEIGHT_READY=weight_ready, ROWS=rows, TILE=tile, num_warps=clamp(tile // 512, 4, 16),
+        0 if residual is None else residual.stride(0), 0 if addition is None else addition.stride(0), spec.eps,
+        INNER_ROWS=inner_rows, WIDTH=width, VARIANCE_WIDTH=spec.variance_width or width, CENTER=spec.center,
+        WEIGHT_OFFSET=spec.weight_offset, ROUND_FIRST=spec.round_first, WEIGHT_READY=weight_ready,
+        ROWS=rows, TILE=tile, num_warps=clamp(tile // 512, 4, 16),
     )  # fmt: skip
 
 
@@ -162,29 +158,20 @@ def normalize(
     addition: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
-    eps: float,
-    variance_width: int | None,
-    center: bool,
-    weight_offset: float,
-    round_first: bool,
-    out_dtype: torch.dtype | None,
-    sum_dtype: torch.dtype | None,
+    spec: NormSpec,
     out: Tensor | None,
 ) -> tuple[Tensor, ...]:
     """Normalise `(x + residual) + addition` over its last dimension. Returns that, and the sum if there is one.
 
     `out` is used where its layout and dtype allow; otherwise the result is a new tensor.
     """
-    out_dtype, out = out_dtype or x.dtype, None if switches.batch_invariant else out
+    out_dtype, out = spec.out_dtype or x.dtype, None if switches.batch_invariant else out
     if out is None or out.shape != x.shape or out.dtype != out_dtype or not out.is_contiguous():
         out = x.new_empty(x.shape, dtype=out_dtype)
-    sum_out = None if residual is None else x.new_empty(x.shape, dtype=sum_dtype or out_dtype)
+    sum_out = None if residual is None else x.new_empty(x.shape, dtype=spec.sum_dtype or out_dtype)
     weight = None if weight is None else weight.contiguous()
     bias = None if bias is None else bias.contiguous()
-    variance_width = variance_width or x.shape[-1]
-    _normalize(
-        x, residual, addition, weight, bias, out, sum_out, eps, variance_width, center, weight_offset, round_first
-    )
+    _normalize(x, residual, addition, weight, bias, out, sum_out, None, False, spec)
     return (out,) if sum_out is None else (out, sum_out)
 
 
@@ -193,9 +180,9 @@ def normed(x: Tensor, norm: Norm) -> Tensor:
 
 
 def add_normed(residual: Tensor | None, x: Tensor, norm: Norm) -> Tensor:
-    """For fused plans, whose weights no queued work is changing."""
+    """For fused steps, whose weights no queued work is changing."""
     norm.check(x, residual)
     out, skip = x.new_empty(x.shape), None if residual is None else residual.contiguous()
-    options = (norm.eps, x.shape[-1], norm.center, norm.weight_offset, False)
-    _normalize(x, None, None, norm.weight, norm.bias, out, None, *options, skip, weight_ready=True)
+    spec = NormSpec(x.shape[-1], norm.eps, center=norm.center, weight_offset=norm.weight_offset)
+    _normalize(x, None, None, norm.weight, norm.bias, out, None, skip, True, spec)
     return out

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from modelzoo.platforms.fused import NormSpec
 from modelzoo.platforms.triton.launch import await_inputs, ceil_div, clamp, launch, operator, power_of_two
 from modelzoo.platforms.triton.norm import load_sum
 from modelzoo.platforms.triton.target import target_of
@@ -69,10 +70,7 @@ def _normalize_backward(
     weight: Tensor | None,
     x_grad: Tensor,
     weight_grad: Tensor | None,
-    eps: float,
-    variance_width: int,
-    center: bool,
-    weight_offset: float,
+    spec: NormSpec,
 ) -> None:
     width = x.shape[-1]
     num_rows, tile = x.numel() // width, power_of_two(width)
@@ -82,8 +80,8 @@ def _normalize_backward(
     shares = None if weight_grad is None else x.new_empty((programs, width), dtype=torch.float32)
     dense = [None if tensor is None else tensor.contiguous() for tensor in (sum_grad, x, residual, addition, weight)]
     launch(
-        _norm_backward_kernel, (programs,), grad.contiguous(), *dense, x_grad, shares, num_rows, eps,
-        WIDTH=width, VARIANCE_WIDTH=variance_width, CENTER=center, WEIGHT_OFFSET=weight_offset,
+        _norm_backward_kernel, (programs,), grad.contiguous(), *dense, x_grad, shares, num_rows, spec.eps,
+        WIDTH=width, VARIANCE_WIDTH=spec.variance_width or width, CENTER=spec.center, WEIGHT_OFFSET=spec.weight_offset,
         ROWS=rows, TILE=tile, num_warps=clamp(tile // 256, 8, 16), num_stages=1,
     )  # fmt: skip
     if weight_grad is not None and shares is not None:
@@ -97,18 +95,11 @@ def normalize_backward(
     residual: Tensor | None,
     addition: Tensor | None,
     weight: Tensor | None,
-    eps: float,
-    *,
-    variance_width: int | None = None,
-    center: bool = False,
-    weight_offset: float = 0.0,
+    spec: NormSpec,
 ) -> tuple[Tensor, Tensor | None]:
     """The gradient of the summed input, which each of its terms shares, and that of the weight."""
     mixed = any(term is not None and term.dtype != x.dtype for term in (residual, addition))
     x_grad = x.new_empty(x.shape, dtype=torch.float32 if mixed else x.dtype)
     weight_grad = None if weight is None else weight.new_empty(weight.shape)
-    _normalize_backward(
-        grad, sum_grad, x, residual, addition, weight, x_grad, weight_grad,
-        eps, variance_width or x.shape[-1], center, weight_offset,
-    )  # fmt: skip
+    _normalize_backward(grad, sum_grad, x, residual, addition, weight, x_grad, weight_grad, spec)
     return x_grad, weight_grad

@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from modelzoo.platforms.selection import switches
+from modelzoo.platforms.fused import AttentionSpec
+from modelzoo.platforms.switches import switches
 from modelzoo.platforms.triton.launch import (
     await_inputs,
     ceil_div,
@@ -170,9 +171,7 @@ def prefill_attention(
     first_sequence: int,
     num_sequences: int,
     max_new_length: int,
-    scale: float,
-    soft_cap: float | None,
-    window: int | None,
+    spec: AttentionSpec,
 ) -> None:
     """Fill the rows of the dense `out` that belong to `num_sequences` sequences from `first_sequence` on.
 
@@ -182,10 +181,9 @@ def prefill_attention(
     q, keys, values = unit_stride(q), unit_stride(keys), unit_stride(values)
     _, heads, head_dim = q.shape
     dim_tile = max(16, power_of_two(head_dim))
-    if scale < 0:
-        q, scale = -q, -scale
+    q = -q if spec.scale < 0 else q
     is_dense = block_tables is documents is None and dim_tile == head_dim == keys.stride(1) == values.stride(1)
-    is_plain = is_dense and soft_cap is window is None
+    is_plain = is_dense and spec.soft_cap is spec.window is None
     group, is_invariant = heads // keys.shape[1], bool(switches.batch_invariant)
     if is_invariant:
         tiling = _invariant_tiling(target_of(q.device), dim_tile, q.dtype)
@@ -201,14 +199,14 @@ def prefill_attention(
         _prefill_kernel, (num_sequences * ceil_div(max_new_length, tiling["ROW_TILE"] // packed) * heads // packed,),
         q, keys, values, out, log_masses, block_tables, starts, new_lengths, cached_lengths, documents, *tiles,
         first_sequence, max_new_length, 0 if block_tables is None else block_tables.stride(0),
-        *q.stride()[:2], *keys.stride()[:2], *values.stride()[:2], scale,
-        SOFT_CAP=soft_cap, WINDOW=window, BLOCK_SIZE=block_size, HEADS=heads, GROUP=group,
+        *q.stride()[:2], *keys.stride()[:2], *values.stride()[:2], abs(spec.scale),
+        SOFT_CAP=spec.soft_cap, WINDOW=spec.window, BLOCK_SIZE=block_size, HEADS=heads, GROUP=group,
         HEAD_DIM=head_dim, DIM_TILE=dim_tile, PACKED_HEADS=packed, INVARIANT=is_invariant, **tiling,
     )  # fmt: skip
 
 
 def dense_attention(
-    q: Tensor, k: Tensor, v: Tensor, documents: Tensor | None, scale: float, soft_cap: float | None, window: int | None
+    q: Tensor, k: Tensor, v: Tensor, documents: Tensor | None, spec: AttentionSpec
 ) -> tuple[Tensor, Tensor]:
     """Causal attention over `[batch, tokens, heads, head_dim]`, within `documents` if given; -1 there hides a key.
 
@@ -218,6 +216,6 @@ def dense_attention(
     prefill_attention(
         q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), out, None, None, None, None,
         None if documents is None else documents.contiguous(), log_masses,
-        1, 0, q.shape[0], q.shape[1], scale, soft_cap, window,
+        1, 0, q.shape[0], q.shape[1], spec,
     )  # fmt: skip
     return out, log_masses

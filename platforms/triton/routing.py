@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from modelzoo.platforms.selection import switches
+from modelzoo.platforms.switches import switches
 from modelzoo.platforms.triton.launch import await_inputs, launch, operator, power_of_two, predictable, unit_stride
 
 _SORT_TILE = 2048

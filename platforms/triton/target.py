@@ -25,13 +25,13 @@ class Target:
     #: The narrowest result of `tl.dot`. Intel's compiler refuses fewer than 16 columns.
     min_dot_columns: int = 16
     #: Whether `tl.dot` multiplies 16-bit operands as they are. Before NVIDIA Ampere, Triton widens them to fp32.
-    narrow_products: bool = True
+    narrow_matmuls: bool = True
     #: Programmatic dependent launch, on NVIDIA Hopper and later: a kernel is set up while the one before it runs.
     dependent_launch: bool = False
     #: Whether a copy engine moves whole tiles to and from shared memory, as on NVIDIA Hopper and later.
     tile_copies: bool = False
     #: Whether a 16-bit product has the same bits from tiles of any shape, as it has been seen to on Hopper.
-    uniform_products: bool = False
+    uniform_matmuls: bool = False
     #: On NVIDIA, where `launch_directly` knows everything that Triton compiles a kernel for.
     direct_launch: bool = False
 
@@ -43,10 +43,10 @@ class Target:
             properties.shared_memory_per_block_optin,
             max_stages=None,
             min_dot_columns=8,
-            narrow_products=properties.major >= 8,
+            narrow_matmuls=properties.major >= 8,
             dependent_launch=is_hopper,
             tile_copies=is_hopper,
-            uniform_products=properties.major == 9,
+            uniform_matmuls=properties.major == 9,
             direct_launch=not triton.knobs.runtime.interpret,
         )
 
@@ -60,7 +60,7 @@ class Target:
 
     def operand_size(self, dtype: torch.dtype) -> int:
         """The bytes of shared memory that each value takes on its way into `tl.dot`."""
-        return dtype.itemsize if self.narrow_products else 4
+        return dtype.itemsize if self.narrow_matmuls else 4
 
     def fitted(self, options: dict[str, Any]) -> dict[str, Any]:
         """A launch's options, with its threads regrouped into this GPU's warps, and a pipeline that it can hold."""

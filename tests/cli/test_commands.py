@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from modelzoo.runtime.block_pool import BlockGroup
+from modelzoo.runtime.scheduling.block_pool import BlockGroup
 from tests.cli.conftest import lines
 from tests.support import TINY
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from modelzoo.runtime.generating import GenerationLoop
+from modelzoo.runtime.execution.generating import GenerationLoop
 from tests.cli.conftest import lines, write_lines
 from tests.support import tokens_of
 

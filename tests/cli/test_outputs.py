@@ -10,7 +10,7 @@ from functools import partial
 import pytest
 
 from modelzoo.cli.outputs import result_writer
-from modelzoo.runtime.results import Collector
+from modelzoo.runtime.requests.results import Collector
 from tests.cli.conftest import lines, write_lines
 
 resource = pytest.importorskip("resource")

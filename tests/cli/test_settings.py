@@ -7,7 +7,7 @@ from hydra import compose, initialize_config_module
 import modelzoo
 from modelzoo.cli import main
 from modelzoo.cli.settings import compose_settings
-from modelzoo.runtime.options import Options
+from modelzoo.runtime.requests.options import Options
 
 
 class TestConfigFiles:

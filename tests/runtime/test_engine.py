@@ -11,9 +11,9 @@ import modelzoo
 from modelzoo import Engine
 from modelzoo.checkpoint.tokenizer import byte_tokenizer
 from modelzoo.models import LlamaBlock, LlamaForCausalLM
-from modelzoo.runtime.holdings import Holdings
-from modelzoo.runtime.prompts import PromptEncoder, PromptError
-from modelzoo.runtime.scheduler import Scheduler
+from modelzoo.runtime.requests.prompts import PromptEncoder, PromptError
+from modelzoo.runtime.scheduling.block_manager import BlockManager
+from modelzoo.runtime.scheduling.scheduler import Scheduler
 from tests.support import (
     ON_GPU,
     ROPE_SCHEMES,
@@ -128,8 +128,10 @@ class TestScoring:
         question, other = random_prompts(20, 20)
         (best,) = greedy_without_cache(model, question, 1)
         pairs = [(question, [0]), (other, [0]), (question, [best]), (question, [0]), (question, [1, 2])]
-        started, start = [], Holdings.start
-        monkeypatch.setattr(Holdings, "start", lambda self, request: started.append(request) or start(self, request))
+        started, start = [], BlockManager.start
+        monkeypatch.setattr(
+            BlockManager, "start", lambda self, request: started.append(request) or start(self, request)
+        )
         scores = Engine(model, **limits).score(*zip(*pairs, strict=True))
         assert len(set(started)) == 3 and [scores[index].is_greedy for index in (0, 2)] == [best == 0, True]
         for (prompt, ending), score in zip(pairs, scores, strict=True):
@@ -195,16 +197,16 @@ class TestUsersCode:
 
 class TestMemory:
     def test_the_cache_starts_empty_and_grows_with_the_work(self, model, monkeypatch):
-        monkeypatch.setattr("modelzoo.runtime.holdings._EXPECTED_NEW_TOKENS", 2)
+        monkeypatch.setattr("modelzoo.runtime.scheduling.block_manager._EXPECTED_NEW_TOKENS", 2)
         engine, prompts = Engine(model, block_size=4), random_prompts(5, 3)
-        cache = engine._workspace.pool.cache
+        cache = engine._core.pool.cache
         assert cache.num_blocks == [0]
         assert_follows(model, prompts, engine.generate(prompts, max_new_tokens=60))
         assert 32 <= cache.num_blocks[0] <= 48
 
     def test_it_stops_at_its_share_of_free_memory(self, model, monkeypatch):
         engine = Engine(model, memory_share=0.5)
-        cache = engine._workspace.pool.cache
+        cache = engine._core.pool.cache
         platform = type(modelzoo.platforms.current_platform())
         monkeypatch.setattr(platform, "free_memory", lambda *_: (8 - cache.num_blocks[0]) * cache.bytes_per_block(0))
         prompts = random_prompts(*[30] * 6)
@@ -215,7 +217,7 @@ class TestMemory:
     def test_it_is_given_back(self, model, release):
         engine = Engine(model)
         first = engine.generate([1, 2], max_new_tokens=5)
-        cache = weakref.ref(engine._workspace.pool.cache)
+        cache = weakref.ref(engine._core.pool.cache)
         gc.disable()
         try:
             if release == "del":
@@ -324,7 +326,7 @@ class TestBadInputLeavesTheEngineUsable:
         with pytest.raises(ValueError, match="block_size is 1,000,000,000, and the limit"):
             Engine(model, block_size=10**9)
         for name in ("MAX_REQUESTS", "MAX_TOKENS"):
-            monkeypatch.setattr(f"modelzoo.runtime.prompts.{name}", 1000)
+            monkeypatch.setattr(f"modelzoo.runtime.requests.prompts.{name}", 1000)
         with pytest.raises(ValueError, match="1,000 requests at most"):
             engine.generate(itertools.repeat([1]))
         with pytest.raises(PromptError, match="context length"):

@@ -3,7 +3,7 @@ import torch
 import modelzoo
 from modelzoo.layers import RMSNorm, TokenAttention
 from modelzoo.platforms import current_platform, use_platform
-from tests.models.test_parts import GatedNorm
+from tests.models.loading.test_parts import GatedNorm
 from tests.support import DEVICE, TINY, ids_tensor, randn
 
 

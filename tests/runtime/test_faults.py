@@ -174,7 +174,9 @@ def test_weights_that_cannot_fit_are_refused(tiny):
 
 
 def test_a_soak_with_cancellations_keeps_memory_flat(monkeypatch):
-    monkeypatch.setattr("modelzoo.layers.repeating._MAX_KINDS", 16)  # So that this table is full before we measure.
+    monkeypatch.setattr(
+        "modelzoo.layers.dispatch.repeating._MAX_KINDS", 16
+    )  # So that this table is full before we measure.
     engine, rng = Engine(tiny_model("gemma2"), kv_cache_tokens=2048, keep_prefix_cache=True), random.Random(0)
     openings = random_prompts(0, 20, 40)
 

@@ -68,7 +68,7 @@ def test_two_hundred_compositions_at_published_widths(shape, changes):
 
 
 def test_without_the_switch_the_bits_do_vary(monkeypatch):
-    monkeypatch.setattr(modelzoo.runtime.workspace, "batch_invariant", lambda: batch_invariant(False))
+    monkeypatch.setattr(modelzoo.runtime.core, "batch_invariant", lambda: batch_invariant(False))
     with pytest.raises(AssertionError):
         assert_invariant(tiny_model(), compositions=5)
 

@@ -1,0 +1,1 @@
+"""Causal attention, with and without a cache."""

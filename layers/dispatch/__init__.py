@@ -1,0 +1,1 @@
+"""What decides which code a layer runs."""

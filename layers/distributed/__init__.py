@@ -1,0 +1,1 @@
+"""Dividing tensors between ranks, and putting results together."""

@@ -1,0 +1,1 @@
+"""Running neighbouring layers as one launch, during an engine's step."""

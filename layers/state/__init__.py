@@ -1,0 +1,1 @@
+"""A step's batch, and the cache that lasts between steps."""

@@ -1,0 +1,1 @@
+"""A file of wiring for each family."""

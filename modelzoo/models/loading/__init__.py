@@ -1,0 +1,1 @@
+"""Giving a built model its parts, storage and weights."""

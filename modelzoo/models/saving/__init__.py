@@ -1,0 +1,1 @@
+"""Saving a model, unless it has changes that a checkpoint would lose."""

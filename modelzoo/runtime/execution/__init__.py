@@ -1,0 +1,1 @@
+"""Running the scheduled steps on the device."""

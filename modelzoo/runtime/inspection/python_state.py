@@ -1,0 +1,283 @@
+"""What the user's code in a model can reach from Python, noted so that it can be compared or put back."""
+
+import dis
+import operator
+import pickle
+import random
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache, partial
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from modelzoo.layers.dispatch.stock import is_patched, settings_of
+
+#: Their functions depend on their arguments alone, or on random generators that are watched. Objects of the first
+#: hold users' settings, and those of the others only their own business.
+_CONTAINERS = frozenset({"argparse", "collections", "functools", "peft", "transformers", "types"})
+_STATELESS = _CONTAINERS | {
+    "modelzoo", "torch", "triton", "numba", "numpy", "einops", "abc", "_abc", "builtins", "contextlib", "copy",
+    "dataclasses", "enum", "logging", "math", "operator", "_operator", "random", "re", "typing", "warnings",
+}  # fmt: skip
+_REACH_OUTSIDE = frozenset({"open", "input", "eval", "exec", "globals", "__import__"})
+_SCALARS = (bool, int, float, complex, str, bytes, type(None))
+_NEVER_RUN = ("__init__", "__repr__", "__annotat", "__dict__", "__weakref__", "__slotnames__")
+_MAX_OBJECTS = 200_000
+_ABSENT = object()
+
+
+class Place(NamedTuple):
+    """Somewhere that values are kept."""
+
+    read: Callable[[], list[Any]]
+    write: Callable[[list[Any]], object]
+
+
+class Values:
+    """What some places hold now."""
+
+    def __init__(self, places: Iterable[Place]) -> None:
+        self._held = [(place, place.read()) for place in places]
+
+    def are_current(self) -> bool:
+        return all(_are_same(place.read(), held) for place, held in self._held)
+
+    def restore(self) -> None:
+        for place, held in self._held:
+            if not _are_same(place.read(), held):
+                place.write(held)
+
+
+class PythonState(Values):
+    """The attributes of `modules`, and all that their code names: globals, enclosing variables, helpers and theirs."""
+
+    def __init__(self, modules: Iterable[nn.Module], whole_model: Iterable[nn.Module]) -> None:
+        walk = _Walk(modules, whole_model)
+        super().__init__(walk.places)
+        self.tensors = walk.tensors
+        #: The code's own random generators, which are not among the values.
+        self.generators = walk.generators
+        #: Whether the code may read something that is not noted here, such as a file, the clock or the environment.
+        self.is_opaque = walk.is_opaque
+
+
+def random_state(code: PythonState, device: torch.device | None = None) -> Values:
+    """That of the code's generators, the process's and `device`'s."""
+    pairs: list[tuple[Any, Any]] = [
+        (random.getstate, random.setstate),
+        (np.random.get_state, np.random.set_state),
+        (torch.get_rng_state, torch.set_rng_state),
+    ]
+    if device is not None and device.type != "cpu":
+        module = torch.get_device_module(device)
+        pairs.append((partial(module.get_rng_state, device), lambda state: module.set_rng_state(state, device)))
+    return Values([*code.generators, *(_generator(*pair) for pair in pairs)])
+
+
+class _Walk:
+    def __init__(self, modules: Iterable[nn.Module], whole_model: Iterable[nn.Module]) -> None:
+        self.places: list[Place] = []
+        self.generators: list[Place] = []
+        self.tensors: list[Tensor] = []
+        self.is_opaque = False
+        self._queue: deque[Any] = deque(modules)
+        self._stock = set(map(id, whole_model)) - set(map(id, self._queue))
+        self._own_packages = {_package(cls.__module__) for module in self._queue for cls in type(module).__mro__}
+        #: Of a Python module, only these attributes are followed.
+        self._names: set[str] = set()
+        self._python_modules: list[ModuleType] = []
+        seen: dict[int, Any] = {}
+        while self._queue:
+            while self._queue and len(seen) < _MAX_OBJECTS:
+                if not isinstance(value := self._queue.popleft(), _SCALARS) and id(value) not in seen:
+                    seen[id(value)] = value
+                    self._visit(value)
+            if self._queue:
+                self.is_opaque = True
+                return
+            named = (vars(module).get(name) for module in self._python_modules for name in self._names)
+            self._queue += (value for value in named if not isinstance(value, _SCALARS) and id(value) not in seen)
+
+    def _visit(self, value: Any) -> None:
+        if isinstance(value, Tensor):
+            self.tensors.append(value)
+            self.places.append(Place(partial(_address_of, value), lambda _: None))
+        elif isinstance(value, ModuleType):
+            if self._is_followed(value.__name__):
+                self._python_modules.append(value)
+                self.places.append(_namespace(vars(value)))
+        elif isinstance(value, type):
+            self._visit_class(value)
+        elif isinstance(value, FunctionType):
+            self._visit_function(value)
+        elif isinstance(value, MethodType):
+            self._queue += (value.__func__, value.__self__)
+        elif isinstance(value, BuiltinFunctionType):
+            self._queue.append(value.__self__)  # Its module, or its object.
+        elif isinstance(value, CellType):
+            self._watch(Place(partial(_contents_of, value), lambda held: setattr(value, "cell_contents", held[0])))
+        elif (generator := _generator_state(value)) is not None:
+            self.generators.append(generator)
+        elif isinstance(value, np.ndarray):
+            self.is_opaque |= value.dtype.hasobject
+            self.places.append(_array(value))
+        elif id(value) not in self._stock:
+            self._visit_object(value)
+
+    def _visit_class(self, cls: type) -> None:
+        if self._is_followed(cls.__module__) or (issubclass(cls, nn.Module) and is_patched(cls)):
+            self.places.append(_attributes(cls))
+            self._queue += (member for name, member in vars(cls).items() if not name.startswith(_NEVER_RUN))
+        self._queue += cls.__bases__
+
+    def _visit_function(self, function: FunctionType) -> None:
+        self._queue += function.__closure__ or ()  # A decorator keeps what it wraps there.
+        if self._is_followed(function.__globals__.get("__name__") or ""):
+            variables, attributes, imports = _names_in(function.__code__)
+            self._names.update(attributes)
+            self.is_opaque |= any(name in _REACH_OUTSIDE and name not in function.__globals__ for name in variables)
+            self.is_opaque |= any(name not in sys.modules for name in imports)
+            self._queue += (*map(sys.modules.get, imports), function.__defaults__, function.__kwdefaults__)
+            self._watch(_namespace(function.__globals__, variables))
+            self._watch(_namespace(vars(function)))
+
+    def _visit_object(self, value: Any) -> None:
+        cls = type(value)
+        self._queue.append(cls)
+        if isinstance(value, dict):
+            self._watch(_namespace(value))
+        elif isinstance(value, list | set | deque):
+            self._watch(_collection(value))
+        elif isinstance(value, tuple | frozenset):
+            self._queue += value
+        elif isinstance(value, partial):
+            self._queue += (value.func, value.args, value.keywords)
+        elif isinstance(value, property | staticmethod | classmethod):
+            self._queue += (getattr(value, name, None) for name in ("fget", "__func__"))
+        elif hasattr(cls, "__next__") or isinstance(value, bytearray | memoryview):
+            self.is_opaque = True
+
+        if isinstance(value, nn.Module):
+            self.places.append(_namespace(vars(value)))
+            self._queue += (*settings_of(value), value._parameters, value._buffers, *value._modules.values())
+        elif (is_followed := self._is_followed(cls.__module__)) or _package(cls.__module__) in _CONTAINERS:
+            if isinstance(attributes := getattr(value, "__dict__", None), dict):
+                self._watch(_namespace(attributes))
+            has_slots = any(vars(base).get("__slots__") for base in cls.__mro__)
+            self.is_opaque |= is_followed and (has_slots or (attributes is None and not isinstance(value, tuple)))
+
+    def _watch(self, place: Place) -> None:
+        self.places.append(place)
+        self._queue += place.read()
+
+    def _is_followed(self, module_name: str) -> bool:
+        """Whether this is the user's own Python module. Other libraries' state is not ours to put back."""
+        if (package := _package(module_name)) in _STATELESS:
+            return False
+        is_installed = "-packages" in str(getattr(sys.modules.get(package), "__file__", ""))
+        is_library = package in sys.stdlib_module_names or (is_installed and package not in self._own_packages)
+        self.is_opaque |= is_library
+        return not is_library
+
+
+def _package(module_name: str) -> str:
+    return module_name.partition(".")[0]
+
+
+@lru_cache(4096)
+def _names_in(code: CodeType) -> tuple[tuple[str, ...], ...]:
+    """The global variables that it names, all its names, and the modules that it imports."""
+    instructions = list(dis.get_instructions(code))
+    variables = [each.argval for each in instructions if each.opname.endswith("_GLOBAL")]
+    imports = [each.argval for each in instructions if each.opname == "IMPORT_NAME"]
+    texts = [constant for constant in code.co_consts if isinstance(constant, str)]  # For `getattr`.
+    inner = [_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
+    kinds = zip((variables, [*code.co_names, *texts], imports), *inner, strict=True)
+    return tuple(tuple({name for names in kind for name in names}) for kind in kinds)
+
+
+def _are_same(now: list[Any], held: list[Any]) -> bool:
+    if len(now) != len(held):
+        return False
+    return all(map(operator.is_, now, held)) or all(
+        a is b or (type(a) is type(b) and isinstance(a, _SCALARS) and a == b) for a, b in zip(now, held, strict=True)
+    )
+
+
+def _namespace(items: dict[Any, Any], names: Iterable[str] | None = None) -> Place:
+    """All of a dict, or only these keys."""
+    return _mapping(items, names, items.__setitem__, items.__delitem__)
+
+
+def _attributes(cls: type) -> Place:
+    return _mapping(vars(cls), None, partial(setattr, cls), partial(delattr, cls))
+
+
+def _mapping(items: Mapping[Any, Any], names: Iterable[str] | None, put: Any, drop: Any) -> Place:
+    def read() -> list[Any]:
+        if names is None:
+            return [*items, *items.values()]
+        return [*names, *(items.get(name, _ABSENT) for name in names)]
+
+    def write(held: list[Any]) -> None:
+        wanted = dict(zip(held[: len(held) // 2], held[len(held) // 2 :], strict=True))
+        for key in [*wanted, *(() if names is not None else items.keys() - wanted.keys())]:
+            if (value := wanted.get(key, _ABSENT)) is not items.get(key, _ABSENT):
+                drop(key) if value is _ABSENT else put(key, value)
+
+    return Place(read, write)
+
+
+def _collection(items: Any) -> Place:
+    def write(held: list[Any]) -> None:
+        items.clear()
+        items.update(held) if isinstance(items, set) else items.extend(held)
+
+    return Place(lambda: [*items], write)
+
+
+def _array(array: np.ndarray) -> Place:
+    def write(held: list[Any]) -> None:
+        array[...] = np.frombuffer(held[0], array.dtype).reshape(array.shape)
+
+    return Place(lambda: [array.tobytes()], write)
+
+
+def _generator(get: Callable[[], Any], put: Callable[[Any], object]) -> Place:
+    def read() -> list[Any]:
+        state = get()
+        return [pickle.dumps((isinstance(state, Tensor), state.numpy() if isinstance(state, Tensor) else state))]
+
+    def write(held: list[Any]) -> None:
+        is_tensor, state = pickle.loads(held[0])
+        put(torch.from_numpy(state.copy()) if is_tensor else state)
+
+    return Place(read, write)
+
+
+def _generator_state(value: Any) -> Place | None:
+    if isinstance(value, torch.Generator | np.random.RandomState):
+        return _generator(value.get_state, value.set_state)
+    if isinstance(value, np.random.Generator):
+        return _generator(lambda: value.bit_generator.state, partial(setattr, value.bit_generator, "state"))
+    return _generator(value.getstate, value.setstate) if type(value) is random.Random else None
+
+
+def _contents_of(cell: CellType) -> list[Any]:
+    try:
+        return [cell.cell_contents]
+    except ValueError:  # Not assigned yet.
+        return [_ABSENT]
+
+
+def _address_of(tensor: Tensor) -> list[Any]:
+    """A graph repeats in-place work on the device, but not on the host."""
+    if tensor.layout != torch.strided:
+        return []
+    edits = tensor._version if tensor.is_cpu and not tensor.is_inference() else 0
+    return [tensor.data_ptr(), edits, str(tensor.dtype), *tensor.shape, *tensor.stride()]

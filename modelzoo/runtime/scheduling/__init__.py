@@ -1,0 +1,1 @@
+"""Which requests run in each step, and in which blocks of the cache."""

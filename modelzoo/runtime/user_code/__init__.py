@@ -1,1 +1,0 @@
-"""Finding out what the user's code in a model reads, changes and computes."""

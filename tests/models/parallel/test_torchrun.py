@@ -1,0 +1,90 @@
+"""Under the real launcher, on loopback. Its ranks use the CPU, since NCCL needs a device for each."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from modelzoo.checkpoint.tokenizer import byte_tokenizer
+from modelzoo.cli import main
+from tests.families import tiny_model
+from tests.support import ROOT, run_python
+
+SETTINGS = ["model.device=cpu", "sampling.max_new_tokens=6", "sampling.temperature=1", "sampling.seed=3"]
+
+
+def launchers(arguments, machines=1, stdin=""):
+    """The output of two ranks, started by one `torchrun` on each of so many pretended machines."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        f"--nnodes={machines}",
+        f"--nproc-per-node={2 // machines}",
+    ]
+    command += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    processes = [
+        subprocess.Popen([*command, f"--node-rank={node}", *map(str, arguments)], env=environment, text=True, **pipes)
+        for node in range(machines)
+    ]
+    try:
+        out, errors = zip(*(process.communicate(stdin, timeout=300) for process in processes), strict=True)
+    finally:
+        for process in processes:
+            process.terminate()
+    return max(process.returncode for process in processes), "".join(out), "".join(errors)
+
+
+@pytest.fixture
+def settings(tmp_path):
+    tiny_model(vocab_size=256).save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
+    return [f"model.source={tmp_path}", *SETTINGS]
+
+
+def test_one_rank_reads_standard_input_and_one_prints(settings, capsys):
+    status, out, errors = launchers(["-m", "modelzoo", "generate", *settings], stdin="Some text\n")
+    assert main(["generate", *settings, "--prompt", "Some text"]) == 0
+    assert (status, out) == (0, capsys.readouterr().out), errors
+
+
+def test_two_machines_write_one_file_and_never_overwrite_it(settings, tmp_path):
+    arguments = ["score", *settings, "--prompt", "First", "--prompt", "Second", "--output"]
+    status, out, errors = launchers(["-m", "modelzoo", *arguments, tmp_path / "split", "model.tensor_parallel=2"], 2)
+    assert (status, out) == (0, ""), errors
+    assert main([*arguments, str(tmp_path / "whole")]) == 0
+    split, whole = ([json.loads(line)["total"] for line in (tmp_path / name).open()] for name in ("split", "whole"))
+    assert split == pytest.approx(whole, abs=1e-4)
+
+    status, _, errors = launchers(["-m", "modelzoo", *arguments, tmp_path / "split"], 2)
+    assert status and len(re.findall("modelzoo: error: .* already exists", errors)) == 2
+
+
+def test_the_example():
+    status, out, errors = launchers([ROOT / "examples" / "tensor_parallel.py"])
+    assert status == 0, errors
+    first, last = map(float, re.fullmatch(r"Loss: (\S+) to (\S+)\nContinuation: \[4, 5, 6, 7\]\n", out).groups())
+    assert last < first / 10
+
+
+def test_the_host_group_is_gone_before_python_shuts_down():
+    """Its threads take the GIL to free tensors, which by then would abort the process."""
+    code = """
+import atexit, os, weakref
+atexit.register(lambda: os._exit(0 if host() is None else 1))
+import torch
+from modelzoo.platforms import ranks
+group, _ = ranks.join(1, torch.device("cpu"))
+host = weakref.ref(ranks.collectives.host_group(group))
+"""
+    alone = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "GLOO_SOCKET_IFNAME": "lo"}
+    result = run_python(code, **alone)
+    assert result.returncode == 0, result.stderr
