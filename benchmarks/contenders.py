@@ -3,7 +3,7 @@
 import copy
 import statistics
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -26,13 +26,16 @@ _PEER_BATCH_ELEMENTS = 1 << 19
 
 
 @contextmanager
-def _native_norms(model: CausalLM) -> Iterator[None]:
-    """Within the block, each norm is of a subclass that has only a `forward_native`."""
+def _subclassed(model: CausalLM, workload: Variant) -> Iterator[None]:
+    """Within the block, the family, blocks and norms are empty subclasses, or the norms have only `forward_native`."""
 
     def subclass(builtin: Any) -> type:
-        return type("Native", (builtin,), {"forward_native": lambda self, x: builtin.forward_native(self, x)})
+        own = {"forward_native": lambda self, x: builtin.forward_native(self, x)} if workload.native_norms else {}
+        return type("Mine", (builtin,), own)
 
-    classes = {module: type(module) for module in model.modules() if getattr(module, "slot", None) == "norm"}
+    slots = ("norm",) if workload.native_norms else ("norm", "block") if workload.empty_subclasses else ()
+    classes: dict[Any, type] = {each: type(each) for each in model.modules() if getattr(each, "slot", None) in slots}
+    classes |= {model: type(model)} if workload.empty_subclasses else {}
     subclasses = {builtin: subclass(builtin) for builtin in set(classes.values())}
     for module, builtin in classes.items():
         module.__class__ = subclasses[builtin]
@@ -50,12 +53,12 @@ def our_model(shape: str, device: torch.device) -> CausalLM:
 def our_seconds(model: CausalLM, workload: Variant) -> float:
     if workload.streams:
         return _stream_seconds(model, workload)
-    with _native_norms(model) if workload.native_norms else nullcontext():
+    with _subclassed(model, workload):
         return engine_seconds(model, workload, batch_invariant=workload.batch_invariant)
 
 
 def _stream_seconds(model: CausalLM, workload: Variant) -> float:
-    engine, (prompt,) = Engine(model), workload.prompts(model.config.vocab_size)
+    engine, (prompt,) = Engine(model.eval()), workload.prompts(model.config.vocab_size)
 
     def taken(new_tokens: int) -> float:
         options: Options = {**workload.sampling, "max_new_tokens": new_tokens, "ignore_eos": True}

@@ -18,6 +18,7 @@ class GatedMLP(Branch):
     slot = "mlp"
     #: The ranks that share its features between them, if it is split.
     group: dist.ProcessGroup | None = None
+    _beside_seams = ("act_fn",)
 
     def __init__(self, hidden_size: int, intermediate_size: int, activation: str = "silu", bias: bool = False) -> None:
         super().__init__()

@@ -11,6 +11,7 @@ import torch
 from modelzoo.platforms import aiter, ascend, cpu, host_memory, triton
 from modelzoo.platforms.ascend.step import Step
 from modelzoo.platforms.base import GraphRecorder, Platform
+from modelzoo.platforms.cpu.memory import scratch
 from modelzoo.platforms.cpu_graphs import CpuGraphRecorder
 from modelzoo.platforms.cuda_graphs import CudaGraphRecorder
 from modelzoo.platforms.fused import FusedKernels
@@ -162,7 +163,7 @@ class CpuPlatform(Platform):
         return host_memory.capacity()
 
     def release_memory(self) -> None:
-        """PyTorch holds no CPU memory for reuse."""
+        scratch.clear()
 
 
 #: In order of preference.

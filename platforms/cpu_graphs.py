@@ -1,8 +1,5 @@
 """A decode step as a list of launches, which compiled code replays with no Python between them."""
 
-import math
-import weakref
-from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,34 +10,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from modelzoo.platforms.cpu import recording
+from modelzoo.platforms.cpu.memory import Pool
 
 #: What these operators do, or what follows them, may differ from one step to the next.
 _UNREPEATABLE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
 
 
-class _Memory:
-    """Kernels' outputs. A block is handed out again once its tensor is gone, so a step's few stay in the cache."""
-
-    def __init__(self) -> None:
-        self._blocks: list[Tensor] = []
-        self._free: defaultdict[int, list[Tensor]] = defaultdict(list)
-
-    def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        size = math.prod(shape) * dtype.itemsize
-        free = self._free[capacity := 1 << size.bit_length()]
-        if not free:
-            self._blocks.append(torch.empty(capacity, dtype=torch.uint8, device="cpu"))
-            free.append(self._blocks[-1])
-        block = free.pop()
-        lease = block.numpy()[:size]
-        weakref.finalize(lease, free.append, block)
-        return torch.from_numpy(lease).view(dtype).view(shape)
-
-
 class Tape(TorchDispatchMode):
     """Takes note of kernels' launches and of PyTorch's operators, in order, while they run."""
 
-    def __init__(self, memory: _Memory) -> None:
+    def __init__(self, memory: Pool) -> None:
         super().__init__()
         self.memory = memory
         self._entries: list[Any] = []
@@ -75,7 +54,7 @@ class Tape(TorchDispatchMode):
 
 class CpuGraphRecorder:
     def __init__(self, device: torch.device) -> None:
-        self._memory = _Memory()
+        self._memory = Pool()
 
     def record(self, step: Callable[[], Tensor], *, refuse_waits: bool) -> Callable[[], Tensor]:
         recording.tape = tape = Tape(self._memory)
@@ -86,7 +65,7 @@ class CpuGraphRecorder:
             recording.tape = None
         calls, is_done = tape.calls(), True  # Recording has run the first step.
 
-        def replay(memory: _Memory = self._memory) -> Tensor:
+        def replay(memory: Pool = self._memory) -> Tensor:
             nonlocal is_done
             for call in () if is_done else calls:
                 call()

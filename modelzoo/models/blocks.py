@@ -47,6 +47,11 @@ class SelfAttention(Branch):
         self.attn = Attention(*heads, **options)
         self.o_proj = Linear(config.num_attention_heads * config.head_dim, config.hidden_size, bias=config.o_proj_bias)
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "prepare_heads" in vars(cls) and not {"attend", "forward"} & set(vars(cls)):
+            raise TypeError(f"Nothing calls {cls.__name__}.prepare_heads. Override attend, or split_heads.")
+
     def split_heads(self, packed: Tensor) -> list[Tensor]:
         """The queries, keys and values in `qkv_proj`'s output, each `[..., heads, head_dim]`."""
         return [part.unflatten(-1, (-1, self.head_dim)) for part in self.packings["qkv_proj"].split(packed)]

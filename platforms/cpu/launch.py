@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import logging
+import math
 import struct
 import sys
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from torch import Tensor
 from modelzoo.platforms.cpu import recording
 from modelzoo.platforms.cpu.conversions import BFLOAT16, FLOAT16, FLOAT32
 from modelzoo.platforms.cpu.disk_cache import cached_cfunc
+from modelzoo.platforms.cpu.memory import MIN_SCRATCH_BYTES, scratch
 from modelzoo.platforms.repeats import Launch, noted
 
 logger = logging.getLogger(__name__)
@@ -50,10 +52,6 @@ _TASKS = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 # PyTorch's stable C interface. The call releases the GIL.
 parallel_for = ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__).torch_parallel_for
 parallel_for.argtypes = [ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p]
-
-# glibc hands large freed blocks back to the system, and a prefill then faults every page in again for every layer.
-# Having once seen a block of this size freed, it keeps the smaller ones.
-torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
 
 helper: Callable[[Callable[..., Any]], Any] = numba.njit(
     error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True
@@ -132,10 +130,12 @@ _announcement = _Announcement()
 
 
 def empty(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
-    """A kernel's output. Within a graph, it takes the place of one that is no longer used."""
-    if recording.tape is None:
-        return like.new_empty(shape) if dtype is None else like.new_empty(shape, dtype=dtype)
-    return recording.tape.memory.take(shape, dtype or like.dtype)
+    """A kernel's output. A large one, and any within a graph, takes the place of one that is no longer used."""
+    dtype = dtype or like.dtype
+    if recording.tape is not None:
+        return recording.tape.memory.take(shape, dtype)
+    kept = scratch.take(shape, dtype) if math.prod(shape) * dtype.itemsize >= MIN_SCRATCH_BYTES else None
+    return like.new_empty(shape, dtype=dtype) if kept is None else kept
 
 
 def dense(tensor: Tensor | None) -> Tensor | None:

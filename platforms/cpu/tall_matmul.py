@@ -3,11 +3,11 @@
 import os
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from modelzoo.platforms.cpu import has_matmul_for, has_matrix_unit
 from modelzoo.platforms.cpu.activation import finished
+from modelzoo.platforms.cpu.launch import empty
 from modelzoo.platforms.cpu.outer_product import TILE_ROWS, outer_product
 from modelzoo.platforms.fused import Epilogue
 
@@ -36,8 +36,8 @@ def tall_matmul(x: Tensor, weight: Tensor, bias: Tensor | None, epilogue: Epilog
     if not has_matmul_for(weight.dtype):
         values = outer_product(x, weight)
     elif bias is not None and bias.dtype == weight.dtype:
-        values, bias = F.linear(x, weight, bias), None
+        values, bias = torch.addmm(bias, x, weight.T, out=empty(x, (len(x), len(weight)))), None
     else:
-        values = F.linear(x, weight)
+        values = torch.mm(x, weight.T, out=empty(x, (len(x), len(weight))))
     is_done = values.dtype == x.dtype and bias is None and epilogue.is_empty
     return values if is_done else finished(values, epilogue, bias, x.dtype)

@@ -18,7 +18,7 @@ from modelzoo.runtime.inspection.python_state import PythonState
 from modelzoo.runtime.rank_group import group_of
 
 _BACKENDS: Any = torch.backends
-_TOKENWISE = (nn.ModuleList, nn.ModuleDict, nn.Sequential, nn.Identity, nn.Linear, nn.Embedding, nn.Dropout)
+_TOKENWISE = (nn.Module, nn.ModuleList, nn.ModuleDict, nn.Sequential, nn.Identity, nn.Linear, nn.Embedding, nn.Dropout)
 
 
 class ModelInfo:
@@ -88,7 +88,7 @@ def evaluating(modules: Iterable[nn.Module]) -> Iterator[None]:
 
 
 def _may_mix_tokens(module: nn.Module) -> bool:
-    return type(module).__module__.startswith("torch.nn.modules.") and type(module) not in _TOKENWISE
+    return any(cls.__module__.startswith("torch.nn.modules.") and cls not in _TOKENWISE for cls in type(module).__mro__)
 
 
 def _interception(name: str, module: nn.Module) -> str | None:

@@ -177,7 +177,7 @@ CHANGES = [
     ),
     ("llama", assign("mlp", "forward", torch.sin), ["mlp", "mlp.gate_up_proj", "mlp.down_proj"], "has its own forward"),
     ("llama", assign("input_layernorm", "forward_native", torch.sin), ["self_attn"], "has its own forward_native"),
-    ("llama", replace_activation, ["mlp", "mlp.gate_up_proj"], "has its own act_fn"),
+    ("llama", replace_activation, ["mlp.gate_up_proj"], "is not one of the model's modules"),
     ("llama", assign("input_layernorm", "__class__", Shifted), ["self_attn"], "Shifted, with its own forward_native"),
     ("llama", assign("", "mlp", nn.Identity()), ["mlp"], "it is of class Identity"),
     (
