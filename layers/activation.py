@@ -1,7 +1,7 @@
 """Gated activations over a packed projection, gate first."""
 
 from collections.abc import Hashable
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +10,7 @@ from torch import Tensor
 from modelzoo.layers.dispatch.gradients import differentiable
 from modelzoo.layers.dispatch.op import kernel, widen
 from modelzoo.layers.dispatch.repeating import RepeatingOp
-from modelzoo.platforms import cpu, platform_for
+from modelzoo.platforms import ascend, cpu, platform_for, triton
 from modelzoo.platforms.fused import Epilogue
 
 #: The activations that `config.json` may name, and what each one is.
@@ -25,27 +25,39 @@ ACTIVATIONS = {
 }
 
 
+@kernel(backward=True)
+def _triton_gated(layer: Any, x: Tensor) -> Tensor:
+    kernels, activation = triton.activation, layer._activation
+    return differentiable(
+        lambda x: (kernels.gated_activation(x, activation),),
+        lambda grads, x: (kernels.gated_activation_backward(grads[0], x, activation),),
+        lambda x: gated(x, activation),
+        _checked(x),
+    )[0]
+
+
+def _ascend_gated(layer: Any, x: Tensor) -> Tensor:
+    return ascend.activation.gated_activation(_checked(x), layer._activation)
+
+
+def _cpu_gated(layer: Any, x: Tensor) -> Tensor:
+    return cpu.kernels.finished(_checked(x), Epilogue(layer._activation, gated=True))
+
+
 class SiluAndMul(RepeatingOp):
     """`silu(gate) * up`, where the input's last dimension holds `gate` and then `up`."""
 
+    _activation = "silu"
+    forward_cuda, forward_npu, forward_cpu = _triton_gated, _ascend_gated, _cpu_gated
+
     def forward_native(self, x: Tensor) -> Tensor:
-        return gated(x, "silu")
-
-    @kernel(backward=True)
-    def forward_cuda(self, x: Tensor) -> Tensor:
-        return _triton_gated(x, "silu")
-
-    forward_hip = forward_xpu = forward_cuda
-
-    def forward_npu(self, x: Tensor) -> Tensor:
-        return _ascend_gated(x, "silu")
-
-    def forward_cpu(self, x: Tensor) -> Tensor:
-        return cpu.kernels.finished(_checked(x), Epilogue("silu", gated=True))
+        return gated(x, self._activation)
 
 
 class GeluAndMul(RepeatingOp):
     """`gelu(gate) * up`, where the input's last dimension holds `gate` and then `up`."""
+
+    forward_cuda, forward_npu, forward_cpu = _triton_gated, _ascend_gated, _cpu_gated
 
     def __init__(self, approximate: Literal["none", "tanh"] = "none") -> None:
         super().__init__()
@@ -53,20 +65,12 @@ class GeluAndMul(RepeatingOp):
             raise ValueError(f"approximate must be 'none' or 'tanh', not {approximate!r}.")
         self.approximate = approximate
 
+    @property
+    def _activation(self) -> str:
+        return "gelu_tanh" if self.approximate == "tanh" else "gelu"
+
     def forward_native(self, x: Tensor) -> Tensor:
-        return gated(x, gelu_named(self.approximate))
-
-    @kernel(backward=True)
-    def forward_cuda(self, x: Tensor) -> Tensor:
-        return _triton_gated(x, gelu_named(self.approximate))
-
-    forward_hip = forward_xpu = forward_cuda
-
-    def forward_npu(self, x: Tensor) -> Tensor:
-        return _ascend_gated(x, gelu_named(self.approximate))
-
-    def forward_cpu(self, x: Tensor) -> Tensor:
-        return cpu.kernels.finished(_checked(x), Epilogue(gelu_named(self.approximate), gated=True))
+        return gated(x, self._activation)
 
     def _launch_inputs(self) -> tuple[Hashable, tuple[Tensor, ...]]:
         return self.approximate, ()
@@ -80,11 +84,6 @@ def activation_named(name: str) -> str:
     if name not in ACTIVATIONS:
         raise ValueError(f"Unsupported activation '{name}' (hidden_act). Supported: {', '.join(ACTIVATIONS)}.")
     return ACTIVATIONS[name]
-
-
-def gelu_named(approximate: str) -> str:
-    """The activation that `GeluAndMul` means by `approximate`."""
-    return "gelu_tanh" if approximate == "tanh" else "gelu"
 
 
 def activate(x: Tensor, activation: str) -> Tensor:
@@ -101,23 +100,6 @@ def soft_capped(x: Tensor, cap: float | None) -> Tensor:
 def gated(x: Tensor, activation: str) -> Tensor:
     gate, up = _checked(x).tensor_split(2, dim=-1)
     return activate(gate, activation) * up
-
-
-def _triton_gated(x: Tensor, activation: str) -> Tensor:
-    from modelzoo.platforms.triton.activation import gated_activation, gated_activation_backward
-
-    return differentiable(
-        lambda x: (gated_activation(x, activation),),
-        lambda grads, x: (gated_activation_backward(grads[0], x, activation),),
-        lambda x: gated(x, activation),
-        _checked(x),
-    )[0]
-
-
-def _ascend_gated(x: Tensor, activation: str) -> Tensor:
-    from modelzoo.platforms.ascend.activation import gated_activation
-
-    return gated_activation(_checked(x), activation)
 
 
 def _checked(x: Tensor) -> Tensor:

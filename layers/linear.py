@@ -25,8 +25,6 @@ class Linear(MultiPlatformOp, nn.Linear):
     def forward_cuda(self, x: Tensor) -> Tensor:
         return streamed_linear(x, self.weight, self.bias)
 
-    forward_hip = forward_xpu = forward_cuda
-
     def decline_cpu(self, x: Tensor, *args: Any, **kwargs: Any) -> str | None:
         weight, bias = self.weight, self.bias
         if reason := cpu.why_unusable(x, weight, bias):

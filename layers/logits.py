@@ -18,7 +18,7 @@ from modelzoo.layers.distributed.reductions import gathered
 from modelzoo.layers.fusion.seams import project
 from modelzoo.layers.linear import Linear
 from modelzoo.layers.state.batch import RaggedBatch
-from modelzoo.platforms import cpu
+from modelzoo.platforms import cpu, triton
 from modelzoo.platforms.overrides import override
 
 Head = Callable[[Tensor], Tensor]
@@ -63,24 +63,20 @@ class Logprobs(KernelOp):
 
     @kernel(backward=True)
     def forward_cuda(self, logits: Tensor, targets: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        from modelzoo.platforms.triton.logprobs import token_logprobs, token_logprobs_backward
-
         def backward(grads: Any, logits: Tensor, logprobs: Tensor, likeliest: Tensor) -> tuple[Tensor]:
-            out = logits.new_empty(logits.shape)
-            token_logprobs_backward(grads[0], logits, likeliest if targets is None else targets, logprobs, out)
+            out, chosen = logits.new_empty(logits.shape), likeliest if targets is None else targets
+            triton.logprobs.token_logprobs_backward(grads[0], logits, chosen, logprobs, out)
             return (out,)
 
         _check_targets(logits, targets)
         logprobs, likeliest = differentiable(
-            lambda logits: token_logprobs(logits, targets),
+            lambda logits: triton.logprobs.token_logprobs(logits, targets),
             backward,
             lambda logits: Logprobs.forward_native(self, logits, targets),
             logits,
             keeps_outputs=True,
         )
         return logprobs, likeliest
-
-    forward_hip = forward_xpu = forward_cuda
 
     def decline_cpu(self, logits: Tensor, targets: Tensor | None = None, *args: Any, **kwargs: Any) -> str | None:
         if reason := cpu.why_unusable(logits):

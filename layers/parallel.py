@@ -33,10 +33,8 @@ class ParallelLayer(nn.Module):
             setattr(self, name, nn.Parameter(values, parameter.requires_grad))
 
     def _divide(self, group: dist.ProcessGroup, **splits: Split) -> None:
-        self.group, self.splits = (
-            group,
-            {name: split for name, split in splits.items() if getattr(self, name) is not None},
-        )
+        self.group = group
+        self.splits = {name: split for name, split in splits.items() if getattr(self, name) is not None}
         self.take_shares(self)
 
 
@@ -66,8 +64,6 @@ class ColumnParallelLinear(Linear, ParallelLayer):
     def forward_cuda(self, x: Tensor) -> Tensor:
         return streamed_linear(*_column_operands(self, x))
 
-    forward_hip = forward_xpu = forward_cuda
-
     def forward_cpu(self, x: Tensor) -> Tensor:
         return cpu_linear(x, self.weight, self.bias)
 
@@ -86,8 +82,6 @@ class RowParallelLinear(Linear, ParallelLayer):
     @kernel(backward=True)
     def forward_cuda(self, x: Tensor) -> Tensor:
         return self._completed(streamed_linear(x, self.weight, None))
-
-    forward_hip = forward_xpu = forward_cuda
 
     def forward_cpu(self, x: Tensor) -> Tensor:
         return self._completed(cpu_linear(x, self.weight, None))

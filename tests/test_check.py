@@ -110,8 +110,8 @@ def test_a_fused_kernel_that_is_wrong_for_one_batch_size_fails(rows, capsys, mon
     kernels = current_platform().fused_kernels()
     attend = kernels.attend
 
-    def with_a_wrong_scale(q, new, pages, scale, *options):
-        return attend(q, new, pages, scale * (1.3 if new and len(q) == rows else 1), *options)
+    def with_a_wrong_scale(q, new, pages, spec):
+        return attend(q, new, pages, spec._replace(scale=spec.scale * (1.3 if new and len(q) == rows else 1)))
 
     monkeypatch.setattr(kernels, "attend", with_a_wrong_scale)
     status, text = run_check(capsys, "llama, model", "llama, engine")

@@ -7,14 +7,24 @@ from modelzoo.layers.dispatch.op import KernelOp
 from modelzoo.layers.dispatch.stock import why_changed
 from modelzoo.layers.state.batch import RaggedBatch
 from modelzoo.layers.state.kv_cache import LayerCache
-from modelzoo.platforms import cpu
+from modelzoo.platforms import ascend, cpu, triton
 from modelzoo.platforms.ascend.step import why_unprepared
-from modelzoo.platforms.fused import Pages
+from modelzoo.platforms.fused import AttentionSpec, Pages
+
+#: Queries, keys, values, the output, and the block tables unless a token's slot is its row.
+_Operands = tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]
 
 
 def pages_of(cache: LayerCache, batch: RaggedBatch) -> Pages:
     rows = (batch.token_to_sequence, batch.positions, batch.counters)
     return Pages(cache.keys, cache.values, batch.block_tables[cache.group], *rows, batch.cache.block_size)
+
+
+def prefill(operands: _Operands, batch: RaggedBatch, sequences: range, longest: int, spec: AttentionSpec) -> None:
+    if sequences:
+        arguments = (*operands, batch.starts, batch.new_lengths, batch.cached_lengths, None, None)
+        size = batch.cache.block_size
+        triton.prefill_attention.prefill_attention(*arguments, size, sequences[0], len(sequences), longest, spec)
 
 
 class CacheWrite(KernelOp):
@@ -27,11 +37,7 @@ class CacheWrite(KernelOp):
         cache.values[slots] = v[:real].to(cache.values.dtype)
 
     def forward_cuda(self, k: Tensor, v: Tensor, cache: LayerCache, batch: RaggedBatch) -> None:
-        from modelzoo.platforms.triton.cache import write_cache
-
-        write_cache(k, v, cache.keys, cache.values, batch.group_slots[cache.group])
-
-    forward_hip = forward_xpu = forward_cuda
+        triton.cache.write_cache(k, v, cache.keys, cache.values, batch.group_slots[cache.group])
 
     def decline_npu(self, k: Tensor, v: Tensor, cache: LayerCache, batch: RaggedBatch) -> str | None:
         if reason := super().decline_npu(k, v, cache.keys) or _mismatch(k, v, cache, batch):
@@ -39,9 +45,8 @@ class CacheWrite(KernelOp):
         return why_unprepared(batch) or (None if batch.num_tokens else "the batch has no tokens")
 
     def forward_npu(self, k: Tensor, v: Tensor, cache: LayerCache, batch: RaggedBatch) -> None:
-        from modelzoo.platforms.ascend.attention import write_cache
-
-        write_cache(k, v, cache.keys, cache.values, batch.platform_data.slots[cache.group], batch.cache.block_size)
+        slots = batch.platform_data.slots[cache.group]
+        ascend.attention.write_cache(k, v, cache.keys, cache.values, slots, batch.cache.block_size)
 
     def decline_cpu(self, k: Tensor, v: Tensor, cache: LayerCache, batch: RaggedBatch) -> str | None:
         if not cache.keys.is_cpu or cache.keys.dtype not in cpu.DTYPES:

@@ -6,18 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from modelzoo.layers.attention.cache_write import CacheWrite, pages_of, stores_as_given
+from modelzoo.layers.attention.cache_write import CacheWrite, pages_of, prefill, stores_as_given
 from modelzoo.layers.attention.dense import fused_attention, reference_attention
 from modelzoo.layers.attention.invariant import attend_cached, attend_dense
 from modelzoo.layers.dispatch.gradients import differentiable, is_tracked
 from modelzoo.layers.dispatch.op import KernelOp, kernel
 from modelzoo.layers.state.batch import PaddedBatch, RaggedBatch
 from modelzoo.layers.state.kv_cache import LayerCache
-from modelzoo.platforms import ascend, cpu
+from modelzoo.platforms import ascend, cpu, triton
 from modelzoo.platforms.ascend.step import Step, why_unprepared
 from modelzoo.platforms.fused import AttentionSpec
 from modelzoo.platforms.switches import switches
-from modelzoo.platforms.triton import MAX_HEAD_DIM
 
 Batch = RaggedBatch | PaddedBatch | None
 
@@ -94,8 +93,8 @@ class Attention(KernelOp):
     ) -> str | None:
         if _leaves_to_pytorch(self, q, k, v, batch):
             return None if self.soft_cap is None else _NO_SOFT_CAP
-        if self.head_dim > MAX_HEAD_DIM:
-            return f"the Triton kernels take heads of up to {MAX_HEAD_DIM} features"
+        if self.head_dim > triton.MAX_HEAD_DIM:
+            return f"the Triton kernels take heads of up to {triton.MAX_HEAD_DIM} features"
         return _mixed_dtypes(q, k, v, batch) or super().decline_cuda(q)
 
     @kernel(backward=True)
@@ -110,25 +109,18 @@ class Attention(KernelOp):
             return _triton_paged(self, q, k, v, batch)
         return _triton_dense(self, q, k, v, None if batch is None else batch.documents)
 
-    forward_hip = forward_xpu = forward_cuda
-
     def decline_npu(
         self, q: Tensor, k: Tensor, v: Tensor, batch: Batch = None, *args: Any, **kwargs: Any
     ) -> str | None:
         if reason := super().decline_npu(q, k, v) or _mixed_dtypes(q, k, v, batch):
             return reason
         check_inputs(self, q, k, v, batch)
-        if reason := _layout_beyond_ascend(self, batch):
-            return reason
-        from modelzoo.platforms.ascend.attention import why_not_attend
-
-        return why_not_attend(q, self.num_kv_heads, _ascend_step(q, batch), spec_of(self))
+        reason = _layout_beyond_ascend(self, batch)
+        return reason or ascend.attention.why_not_attend(q, self.num_kv_heads, _ascend_step(q, batch), spec_of(self))
 
     def forward_npu(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch = None) -> Tensor:
-        from modelzoo.platforms.ascend.attention import attend
-
         check_inputs(self, q, k, v, batch)
-        step = _ascend_step(q, batch)
+        attend, step = ascend.attention.attend, _ascend_step(q, batch)
         if not isinstance(batch, RaggedBatch):
             return attend(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), step, self.scale).view(q.shape)
         cache = update_cache(self, k, v, batch)
@@ -194,11 +186,7 @@ def _leaves_to_pytorch(layer: Attention, q: Tensor, k: Tensor, v: Tensor, batch:
         return is_tracked(q, k, v)
     if layer.training and layer.dropout > 0:
         return True
-    plain = (
-        batch is None
-        and layer.soft_cap is None
-        and (layer.sliding_window is None or q.shape[1] <= layer.sliding_window)
-    )
+    plain = batch is None and layer.soft_cap is None and q.shape[1] <= (layer.sliding_window or q.shape[1])
     return plain and q.dtype != torch.float32 and is_tracked(q, k, v)
 
 
@@ -249,44 +237,35 @@ def _cpu_paged(layer: Attention, q: Tensor, k: Tensor, v: Tensor, batch: RaggedB
 
 
 def _triton_paged(layer: Attention, q: Tensor, k: Tensor, v: Tensor, batch: RaggedBatch) -> Tensor:
-    from modelzoo.platforms.triton.decode_attention import decode_attention
-    from modelzoo.platforms.triton.prefill_attention import prefill_attention
-
     cache, out = update_cache(layer, k, v, batch), q.new_empty(q.shape)
     spec, size = spec_of(layer), batch.cache.block_size
     paged = (q, cache.keys, cache.values, out, batch.block_tables[cache.group])
     if decodes := len(q) if batch.is_decode else batch.num_decodes:
-        decode_attention(*paged, batch.token_to_sequence, batch.positions, batch.counters, size, decodes, spec)
+        rows = (batch.token_to_sequence, batch.positions, batch.counters)
+        triton.decode_attention.decode_attention(*paged, *rows, size, decodes, spec)
     if batch.is_decode:
         return out
-
-    def prefill(tensors: tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None], first: int, stop: int) -> None:
-        if first < stop:
-            lengths = (batch.starts, batch.new_lengths, batch.cached_lengths)
-            prefill_attention(*tensors, *lengths, None, None, size, first, stop - first, batch.max_new_length, spec)
-
     # Where nothing came before, the step's own keys are all that there is, and they are faster to read than the cache.
     first_fresh = max(batch.num_sequences - (batch.num_fresh if stores_as_given(layer.cache_write) else 0), decodes)
-    prefill(paged, decodes, first_fresh)
-    prefill((q, k, v, out, None), first_fresh, batch.num_sequences)
+    prefill(paged, batch, range(decodes, first_fresh), batch.max_new_length, spec)
+    prefill((q, k, v, out, None), batch, range(first_fresh, batch.num_sequences), batch.max_new_length, spec)
     if batch.num_tokens < len(q):
         out[batch.num_tokens :] = 0
     return out
 
 
 def _triton_dense(layer: Attention, q: Tensor, k: Tensor, v: Tensor, documents: Tensor | None) -> Tensor:
-    from modelzoo.platforms.triton.attention_backward import dense_attention_backward
-    from modelzoo.platforms.triton.prefill_attention import dense_attention
-
     spec = spec_of(layer)
 
     def backward(grads: Any, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_masses: Tensor) -> Any:
         results = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
-        dense_attention_backward(grads[0], q, k, v, out, log_masses, documents, *results, spec)
+        triton.attention_backward.dense_attention_backward(
+            grads[0], q, k, v, out, log_masses, documents, *results, spec
+        )
         return results
 
     return differentiable(
-        lambda q, k, v: dense_attention(q, k, v, documents, spec),
+        lambda q, k, v: triton.prefill_attention.dense_attention(q, k, v, documents, spec),
         backward,
         lambda q, k, v: reference_attention(spec, q, k, v, documents, 0.0),
         *(q, k, v),

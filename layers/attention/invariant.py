@@ -6,7 +6,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from modelzoo.layers.attention.cache_write import pages_of
+from modelzoo.layers.attention.cache_write import pages_of, prefill
 from modelzoo.layers.dispatch.gradients import is_tracked, with_gradient_of
 from modelzoo.layers.state.batch import RaggedBatch
 from modelzoo.layers.state.kv_cache import CachedLayer, LayerCache, PagedKVCache
@@ -22,16 +22,13 @@ def attend_cached(spec: AttentionSpec, q: Tensor, cache: LayerCache, batch: Ragg
         raise ValueError(f"There is no batch-invariant kernel for heads of {head_dim} features in {q.dtype}.")
     if "forward_cpu" in platform_for(q.device).methods:
         return kernels.attend(q, None, pages_of(cache, batch), spec)
-    from modelzoo.platforms.triton.prefill_attention import prefill_attention
-
     out = q.new_zeros(q.shape) if batch.is_decode or batch.num_tokens < len(q) else q.new_empty(q.shape)
     paged = (q, cache.keys, cache.values, out, batch.block_tables[cache.group])
-    lengths = (batch.starts, batch.new_lengths, batch.cached_lengths)
     # Decoding sequences have a launch of their own only to spare each of them the longest prompt's idle programs.
     decodes = len(batch.starts) if batch.is_decode else batch.num_decodes
-    prompts = [] if batch.is_decode else [(decodes, batch.num_sequences - decodes, batch.max_new_length)]
-    for span in ((0, decodes, 1), *prompts):
-        prefill_attention(*paged, *lengths, None, None, batch.cache.block_size, *span, spec)
+    prefill(paged, batch, range(decodes), 1, spec)
+    if not batch.is_decode:
+        prefill(paged, batch, range(decodes, batch.num_sequences), batch.max_new_length, spec)
     return out
 
 

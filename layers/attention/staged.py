@@ -12,6 +12,7 @@ from modelzoo.layers.attention.causal import Attention, Batch, check_inputs, upd
 from modelzoo.layers.attention.slot_table import SlotTable
 from modelzoo.layers.dispatch.op import KernelOp, widen
 from modelzoo.layers.state.batch import RaggedBatch
+from modelzoo.platforms import triton
 
 #: A prompt has quadratically many columns, so queries go through the stages in slices of about this many.
 _COLUMNS_PER_SLICE = 1 << 17
@@ -75,14 +76,10 @@ class TokenScores(KernelOp):
         return (grouped * keys[table.slots, :, None]).sum(-1).flatten(1).T * scale
 
     def forward_cuda(self, q: Tensor, keys: Tensor, table: SlotTable, scale: float) -> Tensor:
-        from modelzoo.platforms.triton.token_attention import token_scores
-
         _check_queries(q, keys, table)
         out = q.new_empty((q.shape[1], table.slots.shape[0]), dtype=torch.float32)
-        token_scores(q, keys, out, table.queries, table.slots, scale)
+        triton.token_attention.token_scores(q, keys, out, table.queries, table.slots, scale)
         return out
-
-    forward_hip = forward_xpu = forward_cuda
 
 
 class TokenSoftmax(KernelOp):
@@ -97,14 +94,10 @@ class TokenSoftmax(KernelOp):
         return weights / table.sum_per_query(weights)
 
     def forward_cuda(self, scores: Tensor, table: SlotTable) -> Tensor:
-        from modelzoo.platforms.triton.token_attention import token_softmax
-
         _check_columns(scores, table)
         out = scores.new_empty(scores.shape, dtype=torch.float32)
-        token_softmax(scores, out, table.starts)
+        triton.token_attention.token_softmax(scores, out, table.starts)
         return out
-
-    forward_hip = forward_xpu = forward_cuda
 
 
 class TokenValues(KernelOp):
@@ -117,14 +110,10 @@ class TokenValues(KernelOp):
         return terms.new_zeros(table.num_queries, *terms.shape[1:]).index_add(0, table.queries, terms).to(values.dtype)
 
     def forward_cuda(self, probabilities: Tensor, values: Tensor, table: SlotTable) -> Tensor:
-        from modelzoo.platforms.triton.token_attention import token_values
-
         _check_columns(probabilities, table, values.shape[1])
         out = values.new_empty((table.num_queries, probabilities.shape[0], values.shape[2]))
-        token_values(probabilities, values, out, table.starts, table.slots)
+        triton.token_attention.token_values(probabilities, values, out, table.starts, table.slots)
         return out
-
-    forward_hip = forward_xpu = forward_cuda
 
 
 def _check_queries(q: Tensor, keys: Tensor, table: SlotTable) -> None:
@@ -191,8 +180,6 @@ def _sliced(
         columns += position + 1 if window is None else min(position + 1, window)
         if columns >= _COLUMNS_PER_SLICE or index == len(host_positions) - 1:
             rows = slice(start, index + 1)
-            yield (
-                rows,
-                SlotTable.of_ranges(slots, first[rows], counts[rows], positions[rows], columns if exact else None),
-            )
+            table = SlotTable.of_ranges(slots, first[rows], counts[rows], positions[rows], columns if exact else None)
+            yield rows, table
             start, columns = index + 1, 0

@@ -62,6 +62,9 @@ class MultiPlatformOp(Swappable):
         super().__init_subclass__(**kwargs)
         if isinstance(native := vars(cls).get(NATIVE), FunctionType):
             vars(native)["as_written"] = native  # Itself, since functools.wraps copies attributes.
+        for name in ("forward_hip", "forward_xpu"):  # The library's Triton kernels are written for every GPU.
+            if name not in vars(cls) and is_built_in(portable := vars(cls).get("forward_cuda")):
+                setattr(cls, name, portable)
 
     def forward_native(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} must define forward_native.")
@@ -169,8 +172,11 @@ class MultiPlatformOp(Swappable):
 class KernelOp(MultiPlatformOp):
     """A layer that runs the library's kernels: Triton's on every GPU, Numba's on the CPU, and Ascend's operators."""
 
+    #: How many of its first arguments the kernels read as floats; None for all.
+    _float_inputs: int | None = None
+
     def decline_cuda(self, *args: Any, **kwargs: Any) -> str | None:
-        return triton.why_unusable(*args, *kwargs.values())
+        return triton.why_unusable(*args[: self._float_inputs], *kwargs.values())
 
     def decline_hip(self, *args: Any, **kwargs: Any) -> str | None:
         return self.decline_cuda(*args, **kwargs)
@@ -182,7 +188,7 @@ class KernelOp(MultiPlatformOp):
         return ascend.why_unusable(*args, *kwargs.values())
 
     def decline_cpu(self, *args: Any, **kwargs: Any) -> str | None:
-        return cpu.why_unusable(*args, *kwargs.values())
+        return cpu.why_unusable(*args[: self._float_inputs], *kwargs.values())
 
 
 def into(out: Tensor | None, result: Any) -> Any:

@@ -4,6 +4,7 @@ A subclass is stock for as long as it overrides nothing that the library's code 
 """
 
 import gc
+import inspect
 from collections.abc import Callable, Collection, Iterator
 from functools import lru_cache
 from types import CodeType, FunctionType, MethodType
@@ -90,9 +91,15 @@ def is_patched(cls: type) -> bool:
     return cls.__module__.startswith(_LIBRARY) and any(map(_is_foreign, vars(cls).values()))
 
 
-def is_built_in(method: Callable[..., Any]) -> bool:
-    # A function's globals, unlike its __module__, are not disguised by functools.wraps.
+def is_built_in(method: Any) -> bool:
     return getattr(method, "__globals__", {}).get("__name__", "").startswith("modelzoo.")
+
+
+def package_of(value: Any) -> str:
+    """Where its code is from. A function's globals, unlike its `__module__`, are not disguised by `functools.wraps`."""
+    value = value.__func__ if isinstance(value, MethodType) else value
+    origin = value.__globals__.get("__name__", "") if isinstance(value, FunctionType) else type(value).__module__
+    return origin.partition(".")[0]
 
 
 def is_replaced(forward_native: Any) -> bool:
@@ -142,8 +149,13 @@ def _is_borrowed(cls: type, name: str, member: Any) -> bool:
     member = getattr(member, "__func__", member)
     if name.startswith("__annotate") or isinstance(member, type) or not callable(member):
         return False
-    sources = (name, "forward_cuda") if name in ("forward_hip", "forward_xpu") else (name,)
-    return getattr(member, "__qualname__", None) not in [f"{cls.__qualname__}.{source}" for source in sources]
+    is_kernel = name.startswith("forward_") and name != "forward_native"  # Classes and platforms share those.
+    if not is_kernel and member is getattr(super(cls, cls), name, None):
+        return f"def {name}(" in inspect.getsource(cls)  # If not, it was only put back after a patch.
+    owner, _, own_name = getattr(member, "__qualname__", "").rpartition(".")
+    if is_kernel:
+        return not is_built_in(member) or owner not in ("", cls.__qualname__)
+    return (owner, own_name) != (cls.__qualname__, name)
 
 
 def _is_code(value: Any) -> bool:
@@ -152,7 +164,4 @@ def _is_code(value: Any) -> bool:
 
 def _is_foreign(value: Any) -> bool:
     """Whether `value` is code, or an object with code, from outside the library and PyTorch."""
-    if isinstance(value, MethodType):
-        value = value.__func__
-    origin = value.__globals__.get("__name__", "") if isinstance(value, FunctionType) else type(value).__module__
-    return origin.partition(".")[0] not in ("modelzoo", "torch", "builtins", "collections")
+    return package_of(value) not in ("modelzoo", "torch", "builtins", "collections")

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from modelzoo.layers.activation import GeluAndMul, SiluAndMul, activate, gelu_named, soft_capped
+from modelzoo.layers.activation import GeluAndMul, SiluAndMul, activate, soft_capped
 from modelzoo.layers.fusion.step import Branch, Fusion, current
 from modelzoo.layers.norm.norms import BuiltInNorm, fused_norm
 from modelzoo.platforms.collectives import sum_into
@@ -175,11 +175,8 @@ def _ending(fusion: Fusion, linear: Any, activation: Any, soft_cap: float | None
     if isinstance(activation, str):
         fusion.note(linear, activation)
         return Epilogue(activation, soft_cap=soft_cap)
-    if not fusion.joins(linear, activation, SiluAndMul | GeluAndMul):
-        return None
-    return Epilogue(
-        "silu" if isinstance(activation, SiluAndMul) else gelu_named(activation.approximate), True, soft_cap
-    )
+    is_joined = fusion.joins(linear, activation, SiluAndMul | GeluAndMul)
+    return Epilogue(activation._activation, gated=True, soft_cap=soft_cap) if is_joined else None
 
 
 def _finished(y: Tensor, activation: Any, soft_cap: float | None, opening: Tensor | None, residual: Any) -> Tensor:

@@ -11,7 +11,7 @@ from modelzoo.layers.activation import activation_named, gated
 from modelzoo.layers.dispatch.gradients import WithTensors, differentiable
 from modelzoo.layers.dispatch.op import KernelOp, kernel, widen
 from modelzoo.layers.linear import Packing
-from modelzoo.platforms import cpu
+from modelzoo.platforms import ascend, cpu, triton
 
 
 class Experts(KernelOp):
@@ -59,48 +59,36 @@ class Experts(KernelOp):
         return out.to(x.dtype)
 
     def decline_cuda(self, x: Tensor, *args: Any, **kwargs: Any) -> str | None:
-        if (
-            not torch.is_autocast_enabled(x.device.type)
-            and not x.dtype == self.gate_up_proj.dtype == self.down_proj.dtype
-        ):
+        if not torch.is_autocast_enabled(x.device.type) and _mixed_dtypes(self, x):
             return "the input and the weights differ in dtype"
         return super().decline_cuda(x)
 
     @kernel(backward=True)
     def forward_cuda(self, x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
-        from modelzoo.platforms.triton.experts import run_experts, run_experts_backward
-
         check_choices(self, x, weights, chosen)
         dtype = torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
         gate_up, down, activation = self.gate_up_proj.to(dtype), self.down_proj.to(dtype), self.activation
-        needs_matrices = gate_up.requires_grad or down.requires_grad
+        kernels, needs_matrices = triton.experts, gate_up.requires_grad or down.requires_grad
 
         def backward(grads: Sequence[Tensor], x: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Any:
-            return run_experts_backward(grads[0], x, weights, chosen, gate_up, down, activation, needs_matrices)
+            return kernels.run_experts_backward(grads[0], x, weights, chosen, gate_up, down, activation, needs_matrices)
 
         def reference(x: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
             layer: Any = WithTensors(self, gate_up_proj=gate_up, down_proj=down)
             return Experts.forward_native(layer, x, weights, chosen)
 
         def forward(x: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> tuple[Tensor]:
-            return (run_experts(x, weights, chosen, gate_up, down, activation),)
+            return (kernels.run_experts(x, weights, chosen, gate_up, down, activation),)
 
         return differentiable(forward, backward, reference, x.to(dtype), weights, gate_up, down)[0].to(x.dtype)
 
-    forward_hip = forward_xpu = forward_cuda
-
     def decline_npu(self, x: Tensor, weights: Tensor, chosen: Tensor, *args: Any, **kwargs: Any) -> str | None:
-        if reason := super().decline_npu(x, weights, self.gate_up_proj, self.down_proj) or _mixed_dtypes(self, x):
-            return reason
-        from modelzoo.platforms.ascend.experts import why_not_run
-
-        return why_not_run(chosen, self.gate_up_proj)
+        reason = super().decline_npu(x, weights, self.gate_up_proj, self.down_proj) or _mixed_dtypes(self, x)
+        return reason or ascend.experts.why_not_run(chosen, self.gate_up_proj)
 
     def forward_npu(self, x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
-        from modelzoo.platforms.ascend.experts import run_experts
-
         check_choices(self, x, weights, chosen)
-        return run_experts(x, weights, chosen, self.gate_up_proj, self.down_proj, self.activation)
+        return ascend.experts.run_experts(x, weights, chosen, self.gate_up_proj, self.down_proj, self.activation)
 
     def decline_cpu(self, x: Tensor, weights: Tensor, chosen: Tensor, *args: Any, **kwargs: Any) -> str | None:
         gate_up, down = self.gate_up_proj, self.down_proj
@@ -127,12 +115,8 @@ def check_choices(layer: Experts, x: Tensor, weights: Tensor, chosen: Tensor) ->
     experts, hidden_size, width = layer.down_proj.shape
     if layer.gate_up_proj.shape != (experts, 2 * width, hidden_size):
         raise ValueError(f"gate_up_proj must be {(experts, 2 * width, hidden_size)} to go with down_proj.")
-    if (
-        chosen.ndim != 2
-        or chosen.is_floating_point()
-        or weights.shape != chosen.shape
-        or x.shape != (len(chosen), hidden_size)
-    ):
+    are_choices = chosen.ndim == 2 and not chosen.is_floating_point() and weights.shape == chosen.shape
+    if not are_choices or x.shape != (len(chosen), hidden_size):
         raise ValueError(
             f"Experts take x [tokens, {hidden_size}], and weights and integer choices [tokens, top_k], "
             f"not {tuple(x.shape)}, {tuple(weights.shape)} and {chosen.dtype} {tuple(chosen.shape)}."

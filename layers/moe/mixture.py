@@ -16,7 +16,7 @@ from modelzoo.layers.linear import Linear
 from modelzoo.layers.mlp import MLP, GatedMLP
 from modelzoo.layers.moe.experts import Experts, check_choices
 from modelzoo.layers.norm.norms import fused_norm
-from modelzoo.platforms import cpu
+from modelzoo.platforms import ascend, cpu, triton
 
 
 class MoE(MultiPlatformOp, Branch):
@@ -101,8 +101,6 @@ class TopKRouter(RepeatingOp):
 
     @kernel(backward=True)
     def forward_cuda(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        from modelzoo.platforms.triton.routing import choose_experts
-
         def backward(grads: Sequence[Tensor], logits: Tensor, weights: Tensor, chosen: Tensor) -> tuple[Tensor]:
             # Renormalised weights are a softmax over the chosen experts alone.
             shares = logits.float().softmax(-1)
@@ -113,7 +111,7 @@ class TopKRouter(RepeatingOp):
 
         check_router_logits(logits, self.top_k)
         weights, chosen = differentiable(
-            lambda logits: choose_experts(logits, self.top_k, self.renormalize),
+            lambda logits: triton.routing.choose_experts(logits, self.top_k, self.renormalize),
             backward,
             lambda logits: TopKRouter.forward_native(self, logits),
             logits,
@@ -121,20 +119,12 @@ class TopKRouter(RepeatingOp):
         )
         return weights, chosen
 
-    forward_hip = forward_xpu = forward_cuda
-
     def decline_npu(self, logits: Tensor, *args: Any, **kwargs: Any) -> str | None:
-        if reason := super().decline_npu(logits):
-            return reason
-        from modelzoo.platforms.ascend.experts import why_not_choose
-
-        return why_not_choose(self.top_k)
+        return super().decline_npu(logits) or ascend.experts.why_not_choose(self.top_k)
 
     def forward_npu(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        from modelzoo.platforms.ascend.experts import choose_experts
-
         check_router_logits(logits, self.top_k)
-        return choose_experts(logits, self.top_k, self.renormalize)
+        return ascend.experts.choose_experts(logits, self.top_k, self.renormalize)
 
     def forward_cpu(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         check_router_logits(logits, self.top_k)

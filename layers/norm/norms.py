@@ -11,21 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from modelzoo.layers.dispatch.gradients import needs_gradient
-from modelzoo.layers.dispatch.op import into, kernel, widen
+from modelzoo.layers.dispatch.op import into, widen
 from modelzoo.layers.dispatch.repeating import RepeatingOp
 from modelzoo.layers.distributed.reductions import summed
-from modelzoo.layers.norm.kernels import (
-    aiter_summed_norm,
-    ascend_norm,
-    check_shapes,
-    cpu_norm,
-    hip_norm,
-    triton_norm,
-    why_not_ascend,
-)
-from modelzoo.platforms import cpu
+from modelzoo.layers.norm import kernels
+from modelzoo.layers.norm.kernels import Term, check_shapes
+from modelzoo.platforms import ascend, cpu, triton
 from modelzoo.platforms.fused import Norm, NormSpec
-from modelzoo.platforms.triton import MAX_NORM_BACKWARD_WIDTH
+from modelzoo.platforms.vendor_norms import why_beyond_vendors
 
 #: The normed tensor, or with a residual `(normed, sum)`.
 Normed = Tensor | tuple[Tensor, Tensor]
@@ -38,8 +31,8 @@ class BuiltInNorm(RepeatingOp):
     def decline_cuda(self, x: Tensor, *args: Any, **kwargs: Any) -> str | None:
         if reason := _odd_weight(self.weight, x):
             return reason
-        if x.ndim and x.shape[-1] > MAX_NORM_BACKWARD_WIDTH and needs_gradient(self, x, args, kwargs):
-            return f"the backward kernel takes rows of up to {MAX_NORM_BACKWARD_WIDTH} features"
+        if x.ndim and x.shape[-1] > triton.MAX_NORM_BACKWARD_WIDTH and needs_gradient(self, x, args, kwargs):
+            return f"the backward kernel takes rows of up to {triton.MAX_NORM_BACKWARD_WIDTH} features"
         return super().decline_cuda(x, *args, **kwargs)
 
     def decline_cpu(self, x: Tensor, *args: Any, **kwargs: Any) -> str | None:
@@ -52,12 +45,23 @@ class BuiltInNorm(RepeatingOp):
     def decline_npu(
         self, x: Tensor, residual: Any = None, post_residual_addition: Any = None, *args: Any, **kwargs: Any
     ) -> str | None:
-        return _odd_weight(self.weight, x) or why_not_ascend(self, x, residual, post_residual_addition)
+        reason = _odd_weight(self.weight, x) or ascend.why_unusable(x, residual, self.weight)
+        return reason or why_beyond_vendors(self._spec(), self.weight, x, residual, post_residual_addition)
+
+    def reset_parameters(self) -> None:
+        spec = self._spec()
+        if self.weight is not None:
+            nn.init.constant_(self.weight, 1 - spec.weight_offset)
+        if spec.center and (bias := getattr(self, "bias", None)) is not None:
+            nn.init.zeros_(bias)
+
+    def extra_repr(self) -> str:
+        return "{0.width}, eps={0.eps}".format(self._spec())
 
     def _spec(self) -> NormSpec:
         raise NotImplementedError
 
-    def _why_not_fused(self, kernels: Any) -> str | None:
+    def _why_not_fused(self, _: Any) -> str | None:
         spec = self._spec()
         if self.weight is None or self.weight.shape != (spec.width,):
             return "has no weight per feature"
@@ -75,18 +79,13 @@ class _ResidualNorm(BuiltInNorm):
     group: dist.ProcessGroup | None
 
     def forward_with_allreduce_fusion(
-        self,
-        x: Tensor,
-        residual: Tensor | None = None,
-        post_residual_addition: Tensor | None = None,
-        *,
-        inplace: bool = False,
+        self, x: Tensor, residual: Term = None, post_residual_addition: Term = None, *, inplace: bool = False
     ) -> Normed:
         """Sum `x` over the layer's `group`, once, and then act as `forward` does. `inplace` lets it overwrite `x`."""
         terms = [residual] if post_residual_addition is None else [residual, post_residual_addition]
         terms = [] if residual is post_residual_addition is None else terms
         if self.group is not None:
-            if isinstance(self, RMSNorm) and len(terms) == 1 and (result := aiter_summed_norm(self, x, *terms)):
+            if isinstance(self, RMSNorm) and len(terms) == 1 and (result := kernels.aiter_summed_norm(self, x, *terms)):
                 return result
             x = summed(x, self.group, inplace=inplace)
         return self(x, *terms)
@@ -104,6 +103,9 @@ class RMSNorm(_ResidualNorm):
         override_orig_dtype: the dtype of the output and the sum, instead of the input's.
         group: the ranks that `forward_with_allreduce_fusion` sums over.
     """
+
+    forward_cuda, forward_hip = kernels.triton_norm, kernels.hip_norm
+    forward_npu, forward_cpu = kernels.ascend_norm, kernels.cpu_norm
 
     def __init__(
         self,
@@ -130,17 +132,8 @@ class RMSNorm(_ResidualNorm):
         self.group = group
         self.weight = nn.Parameter(torch.ones(hidden_size, dtype=weight_dtype)) if has_weight else None
 
-    def reset_parameters(self) -> None:
-        if self.weight is not None:
-            nn.init.ones_(self.weight)
-
     def forward_native(
-        self,
-        x: Tensor,
-        residual: Tensor | None = None,
-        post_residual_addition: Tensor | None = None,
-        *,
-        out: Tensor | None = None,
+        self, x: Tensor, residual: Term = None, post_residual_addition: Term = None, *, out: Term = None
     ) -> Normed:
         check_shapes(self.hidden_size, x, residual, post_residual_addition)
         dtype = self.override_orig_dtype or x.dtype
@@ -153,40 +146,6 @@ class RMSNorm(_ResidualNorm):
         normed = into(out, normed.to(dtype))
         return normed if residual is None else (normed, total if self.fp32_residual else total.to(dtype))
 
-    @kernel(backward=True, out=True)
-    def forward_cuda(
-        self,
-        x: Tensor,
-        residual: Tensor | None = None,
-        post_residual_addition: Tensor | None = None,
-        *,
-        out: Tensor | None = None,
-    ) -> Normed:
-        return triton_norm(RMSNorm, self, out, x, residual, post_residual_addition)
-
-    @kernel(backward=True, out=True)
-    def forward_hip(
-        self,
-        x: Tensor,
-        residual: Tensor | None = None,
-        post_residual_addition: Tensor | None = None,
-        *,
-        out: Tensor | None = None,
-    ) -> Normed:
-        return hip_norm(RMSNorm, self, out, x, residual, post_residual_addition)
-
-    forward_xpu = forward_cuda
-
-    def forward_npu(
-        self, x: Tensor, residual: Tensor | None = None, post_residual_addition: Tensor | None = None
-    ) -> Normed:
-        return ascend_norm(RMSNorm, self, x, residual, post_residual_addition)
-
-    def forward_cpu(
-        self, x: Tensor, residual: Tensor | None = None, post_residual_addition: Tensor | None = None
-    ) -> Normed:
-        return cpu_norm(RMSNorm, self, x, residual, post_residual_addition)
-
     def _spec(self) -> NormSpec:
         return NormSpec(
             self.hidden_size, self.variance_epsilon, self.variance_size_override,
@@ -194,12 +153,11 @@ class RMSNorm(_ResidualNorm):
             sum_dtype=torch.float32 if self.fp32_residual else None,
         )  # fmt: skip
 
-    def extra_repr(self) -> str:
-        return f"{self.hidden_size}, eps={self.variance_epsilon}"
-
 
 class GemmaRMSNorm(_ResidualNorm):
     """Gemma's RMS norm: it scales by `1 + weight` in fp32 and rounds last. Takes `RMSNorm`'s residual arguments."""
+
+    forward_cuda, forward_npu, forward_cpu = kernels.triton_norm, kernels.ascend_norm, kernels.cpu_norm
 
     def __init__(self, hidden_size: int, eps: float = 1e-6, *, group: dist.ProcessGroup | None = None) -> None:
         super().__init__()
@@ -208,54 +166,22 @@ class GemmaRMSNorm(_ResidualNorm):
         self.group = group
         self.weight = nn.Parameter(torch.zeros(hidden_size))
 
-    def reset_parameters(self) -> None:
-        nn.init.zeros_(self.weight)
-
     def forward_native(
-        self,
-        x: Tensor,
-        residual: Tensor | None = None,
-        post_residual_addition: Tensor | None = None,
-        *,
-        out: Tensor | None = None,
+        self, x: Tensor, residual: Term = None, post_residual_addition: Term = None, *, out: Term = None
     ) -> Normed:
         check_shapes(self.hidden_size, x, residual, post_residual_addition)
         total = _wide_sum(x, residual, post_residual_addition)
         normed = into(out, (_unit_rms(total, self.variance_epsilon) * (1 + widen(self.weight))).to(x.dtype))
         return normed if residual is None else (normed, total.to(x.dtype))
 
-    @kernel(backward=True, out=True)
-    def forward_cuda(
-        self,
-        x: Tensor,
-        residual: Tensor | None = None,
-        post_residual_addition: Tensor | None = None,
-        *,
-        out: Tensor | None = None,
-    ) -> Normed:
-        return triton_norm(GemmaRMSNorm, self, out, x, residual, post_residual_addition)
-
-    forward_hip = forward_xpu = forward_cuda
-
-    def forward_npu(
-        self, x: Tensor, residual: Tensor | None = None, post_residual_addition: Tensor | None = None
-    ) -> Normed:
-        return ascend_norm(GemmaRMSNorm, self, x, residual, post_residual_addition)
-
-    def forward_cpu(
-        self, x: Tensor, residual: Tensor | None = None, post_residual_addition: Tensor | None = None
-    ) -> Normed:
-        return cpu_norm(GemmaRMSNorm, self, x, residual, post_residual_addition)
-
     def _spec(self) -> NormSpec:
         return NormSpec(self.hidden_size, self.variance_epsilon, weight_offset=1.0)
-
-    def extra_repr(self) -> str:
-        return f"{self.hidden_size}, eps={self.variance_epsilon}"
 
 
 class Gemma3RMSNorm(BuiltInNorm):
     """`GemmaRMSNorm`'s arithmetic with no residual. It also serves per-head query and key norms, on strided views."""
+
+    forward_cuda, forward_npu, forward_cpu = kernels.triton_norm, kernels.ascend_norm, kernels.cpu_norm
 
     def __init__(self, dim: int, eps: float = 1e-6) -> None:
         super().__init__()
@@ -263,34 +189,18 @@ class Gemma3RMSNorm(BuiltInNorm):
         self.eps = eps
         self.weight = nn.Parameter(torch.zeros(dim))
 
-    def reset_parameters(self) -> None:
-        nn.init.zeros_(self.weight)
-
     def forward_native(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
         check_shapes(self.dim, x)
         return into(out, (_unit_rms(widen(x), self.eps) * (1 + widen(self.weight))).to(x.dtype))
 
-    @kernel(backward=True, out=True)
-    def forward_cuda(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
-        return triton_norm(Gemma3RMSNorm, self, out, x)
-
-    forward_hip = forward_xpu = forward_cuda
-
-    def forward_npu(self, x: Tensor) -> Tensor:
-        return ascend_norm(Gemma3RMSNorm, self, x)
-
-    def forward_cpu(self, x: Tensor) -> Tensor:
-        return cpu_norm(Gemma3RMSNorm, self, x)
-
     def _spec(self) -> NormSpec:
         return NormSpec(self.dim, self.eps, weight_offset=1.0)
-
-    def extra_repr(self) -> str:
-        return f"{self.dim}, eps={self.eps}"
 
 
 class LayerNorm(BuiltInNorm):
     """Layer norm that computes in `dtype` and returns the input's dtype."""
+
+    forward_cuda, forward_hip, forward_cpu = kernels.triton_norm, kernels.hip_norm, kernels.cpu_norm
 
     def __init__(
         self,
@@ -307,12 +217,6 @@ class LayerNorm(BuiltInNorm):
         self.weight = nn.Parameter(torch.ones(hidden_size)) if elementwise_affine else None
         self.bias = nn.Parameter(torch.zeros(hidden_size)) if elementwise_affine and bias else None
 
-    def reset_parameters(self) -> None:
-        if self.weight is not None:
-            nn.init.ones_(self.weight)
-        if self.bias is not None:
-            nn.init.zeros_(self.bias)
-
     def forward_native(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
         check_shapes(self.hidden_size, x)
         weight, bias = (None if tensor is None else tensor.to(self.dtype) for tensor in (self.weight, self.bias))
@@ -322,21 +226,8 @@ class LayerNorm(BuiltInNorm):
     def decline_cuda(self, *args: Any, **kwargs: Any) -> str | None:
         return _beyond_layer_norm_kernels(self) or super().decline_cuda(*args, **kwargs)
 
-    @kernel(backward=True, out=True)
-    def forward_cuda(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
-        return triton_norm(LayerNorm, self, out, x, bias=self.bias)
-
-    @kernel(backward=True, out=True)
-    def forward_hip(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
-        return hip_norm(LayerNorm, self, out, x, bias=self.bias)
-
-    forward_xpu = forward_cuda
-
     def decline_cpu(self, *args: Any, **kwargs: Any) -> str | None:
         return _beyond_layer_norm_kernels(self) or super().decline_cpu(*args, bias=self.bias, **kwargs)
-
-    def forward_cpu(self, x: Tensor) -> Tensor:
-        return cpu_norm(LayerNorm, self, x, bias=self.bias)
 
     def _spec(self) -> NormSpec:
         return NormSpec(self.hidden_size, self.variance_epsilon, center=True)
@@ -345,9 +236,6 @@ class LayerNorm(BuiltInNorm):
         (settings, own), bias = super()._launch_inputs(), self._parameters.get("bias")
         bias = self.bias if bias is None else bias
         return (settings, self.dtype, bias is None), own if bias is None else (*own, bias)
-
-    def extra_repr(self) -> str:
-        return f"{self.hidden_size}, eps={self.variance_epsilon}"
 
 
 def fused_norm(layer: Any) -> Norm:
@@ -369,12 +257,8 @@ def _beyond_layer_norm_kernels(layer: LayerNorm) -> str | None:
 
 
 def _wide_sum(x: Tensor, residual: Tensor | None, addition: Tensor | None) -> Tensor:
-    total = widen(x)
-    if residual is not None:
-        total = total + residual
-    if addition is not None:
-        total = total + addition
-    return total
+    total = widen(x) if residual is None else widen(x) + residual
+    return total if addition is None else total + addition
 
 
 def _unit_rms(x: Tensor, eps: float, variance_width: int | None = None) -> Tensor:

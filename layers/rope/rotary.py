@@ -13,7 +13,7 @@ from modelzoo.layers.dispatch.repeating import RepeatingOp
 from modelzoo.layers.dispatch.stock import is_patched
 from modelzoo.layers.distributed.reductions import on_share, shared
 from modelzoo.layers.rope.schemes import RopeScheme, read_scheme
-from modelzoo.platforms import cpu
+from modelzoo.platforms import ascend, cpu, triton
 
 
 class RotaryEmbedding(RepeatingOp):
@@ -91,10 +91,8 @@ class RotaryEmbedding(RepeatingOp):
 
     @kernel(backward=True)
     def forward_cuda(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        from modelzoo.platforms.triton.rope import rotate
-
         _check_shapes(self, q, k, cos, sin)
-        interleaved = self.interleaved
+        rotate, interleaved = triton.rope.rotate, self.interleaved
         q, k = differentiable(
             lambda q, k, cos, sin: rotate(q, k, cos, sin, interleaved),
             lambda grads, q, k, cos, sin: (*rotate(grads[0], grads[1], cos, -sin, interleaved), None, None),
@@ -103,20 +101,13 @@ class RotaryEmbedding(RepeatingOp):
         )
         return q, k
 
-    forward_hip = forward_xpu = forward_cuda
-
     def decline_npu(self, q: Tensor, k: Tensor, *args: Any, **kwargs: Any) -> str | None:
-        if reason := super().decline_npu(q, k, *args, **kwargs):
-            return reason
-        from modelzoo.platforms.ascend.rope import why_not_rotate
-
-        return why_not_rotate(q, k, self.head_dim, self.rotary_dim)
+        reason = super().decline_npu(q, k, *args, **kwargs)
+        return reason or ascend.rope.why_not_rotate(q, k, self.head_dim, self.rotary_dim)
 
     def forward_npu(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        from modelzoo.platforms.ascend.rope import rotate
-
         _check_shapes(self, q, k, cos, sin)
-        return rotate(q, k, cos, sin, self.interleaved)
+        return ascend.rope.rotate(q, k, cos, sin, self.interleaved)
 
     def forward_cpu(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         _check_shapes(self, q, k, cos, sin)

@@ -1,7 +1,5 @@
 """How a step's tokens are laid out: in a padded rectangle, or packed end to end over a paged cache."""
 
-from __future__ import annotations
-
 import math
 from array import array
 from collections.abc import Sequence
@@ -14,8 +12,8 @@ import torch
 from torch import Tensor
 
 from modelzoo.layers.state.kv_cache import PagedKVCache
-from modelzoo.layers.state.pinned import PinnedBuffers
 from modelzoo.platforms import platform_for
+from modelzoo.platforms.pinned import PinnedBuffers
 
 #: Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes: four of our integers.
 _ALIGNMENT = 4
@@ -209,10 +207,8 @@ class RaggedBatch:
             size = self.cache.block_size
             offsets = torch.arange(size, device=self.cache.device)
             self._context_slots[group] = [
-                (self.block_tables[group, index, : len(span.blocks[group]), None] * size + offsets).flatten()[
-                    : span.length
-                ]
-                for index, span in enumerate(sequences)
+                (table[: len(span.blocks[group]), None] * size + offsets).flatten()[: span.length]
+                for table, span in zip(self.block_tables[group, : len(sequences)], sequences, strict=True)
             ]
         return self._context_slots[group]
 
@@ -221,11 +217,9 @@ class RaggedBatch:
 
     def _split(self, buffer: Any, tokens: int, sequences: int) -> tuple[Any, Any]:
         """Views of a host array or device tensor as `[token fields, tokens]` and `[sequence fields, sequences]`."""
-        boundary = self._fields_size(tokens, 0)
+        boundary, end = self._fields_size(tokens, 0), self._fields_size(tokens, sequences)
         per_token = buffer[:boundary].reshape(_TOKEN_FIELDS + self._groups, _aligned(tokens))
-        per_sequence = buffer[boundary : self._fields_size(tokens, sequences)].reshape(
-            _SEQUENCE_FIELDS, _aligned(sequences)
-        )
+        per_sequence = buffer[boundary:end].reshape(_SEQUENCE_FIELDS, _aligned(sequences))
         return per_token[:, :tokens], per_sequence[:, :sequences]
 
     def _fill(self, per_token: np.ndarray, per_sequence: np.ndarray, tables: np.ndarray) -> None:

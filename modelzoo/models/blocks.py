@@ -33,11 +33,8 @@ class SelfAttention(Branch):
     ) -> None:
         super().__init__()
         heads = (config.num_attention_heads, config.num_key_value_heads, config.head_dim)
-        options = {
-            "sliding_window": config.window_of(layer_index),
-            "dropout": config.attention_dropout or 0.0,
-            **options,
-        }
+        options.setdefault("sliding_window", config.window_of(layer_index))
+        options.setdefault("dropout", config.attention_dropout or 0.0)
         self.head_dim = config.head_dim
         self.packings = {"qkv_proj": Packing.qkv(*heads)}
         self.qkv_proj = Linear(config.hidden_size, self.packings["qkv_proj"].width, bias=config.qkv_bias)

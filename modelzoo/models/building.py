@@ -21,14 +21,8 @@ from modelzoo.checkpoint.spelling import respelled
 from modelzoo.layers.parallel import ParallelLayer
 from modelzoo.models.causal_lm import CausalLM
 from modelzoo.models.config import DecoderConfig
-from modelzoo.models.loading.matching import (
-    known_names,
-    layout_of,
-    load_into,
-    match_weights,
-    untied_if_stored_apart,
-    without_storage,
-)
+from modelzoo.models.loading import matching
+from modelzoo.models.loading.matching import without_storage
 from modelzoo.models.loading.merging import Merge
 from modelzoo.models.loading.parts import Parts, apply_parts
 from modelzoo.models.loading.storage import MATRIX_MODULES, allocate, matrices_deferred, tensor_defaults
@@ -87,18 +81,17 @@ def _load(
     adapter: str | os.PathLike[str] | None,
 ) -> CausalLM:
     device, checkpoint = placement.device, Source(source, revision)
-    family, fields, saved_parts = _identify(checkpoint.folder, overrides, checkpoint.has_code)
-    source_config = parse_config(family.source_config_class, family.text_fields(fields), overrides)
+    family, fields, source_config, saved_parts = _identify(checkpoint.folder, overrides, checkpoint.has_code)
     config = family.read_config(source_config)
     lora = None if adapter is None else Adapter(adapter)  # Before the checkpoint's weights are downloaded.
-    known = known_names(stock := without_storage(family, config), stock)
+    known = matching.known_names(stock := without_storage(family, config), stock)
     stored = None
     if device.type != "meta":
         stored = StoredWeights(checkpoint.weight_files(), lambda keys: respelled(keys, known, family.naming))
     dtype = dtype or _read_dtype(source_config.dtype) or (stored and stored.dtype) or torch.get_default_dtype()
     # An override that ties the two is honoured, and drops the stored head.
     if stored and "tie_word_embeddings" not in (overrides or {}):
-        config = untied_if_stored_apart(config, stored, family.naming)
+        config = matching.untied_if_stored_apart(config, stored, family.naming)
     merge = None if lora is None else Merge(lora, family.naming, known, config)
     if merge and stored:
         changes = merge.edit_vocabulary(stored, config.tie_word_embeddings)
@@ -106,7 +99,6 @@ def _load(
         source_config.update(changes)
 
     model = _assemble(family, config, source_config, placement, dtype, parts, saved_parts)
-    assert model.origin is not None
     model.origin = replace(model.origin, folder=checkpoint.folder, adapter=lora.folder if lora else None)
     folders = [checkpoint.folder, lora.folder] if lora else [checkpoint.folder]
     model.generation_config = read_generation_config(source_config, fields, overrides, folders)
@@ -132,26 +124,25 @@ def from_config(
         config: a `config.json`, its folder, a dict of its fields, or a transformers config.
     """
     placement = Placement.of(device, tensor_parallel, expert_parallel, mesh)
-    device = placement.device
-    family, fields, saved_parts = _identify(config, overrides)
-    source_config = parse_config(family.source_config_class, family.text_fields(fields), overrides)
+    family, fields, source_config, saved_parts = _identify(config, overrides)
     dtype = _read_dtype(dtype) or _read_dtype(source_config.dtype) or torch.get_default_dtype()
     model = _assemble(family, family.read_config(source_config), source_config, placement, dtype, parts, saved_parts)
     folders = [Path(config).expanduser()] if isinstance(config, str | os.PathLike) else []
     model.generation_config = read_generation_config(source_config, fields, overrides, folders)
-    if device.type != "meta":
-        allocate(model, device)
+    if placement.device.type != "meta":
+        allocate(model, placement.device)
         _initialize(model)
     return model.eval()
 
 
 def _identify(
     config: ConfigLike, overrides: Mapping[str, Any] | None, has_code: Callable[[str], bool] | None = None
-) -> tuple[type[CausalLM], dict[str, Any], dict[str, str]]:
-    """The config's family, its fields, and the parts that it was saved with."""
+) -> tuple[type[CausalLM], dict[str, Any], PreTrainedConfig, dict[str, str]]:
+    """The config's family, its fields as written and as read, and the parts that it was saved with."""
     fields, saved_parts = read_fields(config)
     vouched = {name: value for name, value in (overrides or {}).items() if name in ("architectures", "auto_map")}
-    return family_for(fields | vouched, has_code), fields, saved_parts
+    family = family_for(fields | vouched, has_code)
+    return family, fields, parse_config(family.source_config_class, family.text_fields(fields), overrides), saved_parts
 
 
 def _read_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
@@ -184,7 +175,7 @@ def _assemble(
     model.tie_weights()
     if group is not None:
         model.sharding = Sharding(model, group, by_expert)
-        shapes = [(name, piece.shape) for name, piece in layout_of(model, model.state_dict(), model).items()]
+        shapes = [(name, piece.shape) for name, piece in matching.layout_of(model, model.state_dict(), model).items()]
         ranks.agree(group, "the model's tensors, dtype or parts", (shapes, dtype, by_expert, model.sharding.kept_whole))
     if absent := [f"{name} was a {part}" for name, part in saved_parts.items() if name not in replaced]:
         raise CheckpointError(f"This model was saved with custom parts; pass them again as parts=. {listing(absent)}.")
@@ -203,11 +194,11 @@ def _as_published(family: type[CausalLM], fields: dict[str, Any]) -> CausalLM | 
 def _fill(
     model: CausalLM, stored: StoredWeights, merge: Merge | None, published: CausalLM | None, device: torch.device
 ) -> None:
-    layout = match_weights(stored, model, published)
+    layout = matching.match_weights(stored, model, published)
     if merge:
         merge.match(model, published)
     allocate(model, device)
-    load_into(model, stored, layout)
+    matching.load_into(model, stored, layout)
     if merge:
         merge.apply(model)
 

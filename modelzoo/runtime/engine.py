@@ -277,6 +277,7 @@ class Engine:
             raise ValueError(f"The head has {predicted} tokens, and the embedding only {read}. Enlarge that too.")
         self._core.agree_on((prompts, n, sampling))
         max_lengths = self._max_lengths(list(zip(map(len, prompts), sampling.max_new_tokens, strict=True)))
+        reader: Any = self._detokenizer if streaming or sampling.stop else None
         requests = [
             GenerationRequest(
                 tokens=prompt[:],
@@ -284,7 +285,7 @@ class Engine:
                 prompt_length=len(prompt),
                 max_length=max_length,
                 seed=seed_for(seed, prompt, sample) if sampling.params.temperature else 0,
-                text=self._growing_text(prompt, sampling, continues) if streaming or sampling.stop else None,
+                text=reader and GrowingText(reader, sampling.stop, **self._style(prompt, sampling, continues)),
             )
             for prompt, max_length, seed in zip(prompts, max_lengths, sampling.seeds, strict=True)
             for sample in range(n)
@@ -308,11 +309,6 @@ class Engine:
                 advice = "Raise kv_cache_tokens or memory_share."
                 raise PromptError("Prompt", index, f"{problem} the cache holds {capacity} at most. {advice}")
         return [min(length + new_tokens, capacity) for length, new_tokens in requests]
-
-    def _growing_text(self, prompt: Tokens, sampling: CallOptions, continues: bool) -> GrowingText | None:
-        if self._detokenizer is None:
-            return None
-        return GrowingText(self._detokenizer, sampling.stop, **self._style(prompt, sampling, continues))
 
     def _style(self, prompt: Tokens, sampling: CallOptions, continues: bool) -> dict[str, Any]:
         """How the tokens after `prompt` become text."""

@@ -70,9 +70,7 @@ class Explanation:
         lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         lines.append(f"Fallbacks: {len(self.fallbacks) or 'none'}")
         if self.is_language_model:
-            lines.append(
-                "Decode graphs: " + ("on" if self.graph_obstacle is None else f"off, because {self.graph_obstacle}")
-            )
+            lines.append(f"Decode graphs: {f'off, because {self.graph_obstacle}' if self.graph_obstacle else 'on'}")
         lines += [f"Whole on every rank: {name}, because {reason}" for name, reason in self.kept_whole.items()]
         return "\n".join([*lines, *self._fusion_lines()])
 

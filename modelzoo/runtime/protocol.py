@@ -56,8 +56,7 @@ def dummy_steps(model: nn.Module, lengths: Sequence[tuple[int, int]]) -> Iterato
     """For each count of cached and of new tokens: a step of one sequence, whose results mean nothing."""
     cache = empty_cache_for(model, platform_for(next(model.parameters()).device).block_size, num_blocks=1)
     for layer in (module for module in model.modules() if isinstance(module, Attention)):
-        cache[layer].keys.zero_()
-        cache[layer].values.zero_()
+        cache[layer].keys[:] = cache[layer].values[:] = 0
     batch = RaggedBatch(cache, max(new for _, new in lengths), max_sequences=1, max_length=max(map(sum, lengths)))
     tables = [[0] * batch.block_tables.shape[-1]] * len(cache.windows)  # One block stands for the whole context.
     for cached, new in lengths:

@@ -1,10 +1,19 @@
 """Ascend's operators on plain tensors, each beside its limits, which are those of the Atlas A2 and A3.
 
-This module does not import torch_npu; its submodules do, and layers import those only on that platform.
+This module does not import torch_npu; its submodules do, and layers reach those only on that platform.
 """
+
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
+
+from modelzoo.platforms.lazy import submodules_of
+
+if TYPE_CHECKING:  # So that the layers' calls are checked.
+    from modelzoo.platforms.ascend import activation, attention, experts, norms, rope  # noqa: F401
+
+__getattr__ = submodules_of(__name__)
 
 DTYPES: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16, torch.float32)
 #: The one size that paged attention takes in every release of CANN.

@@ -5,12 +5,12 @@ This module does not import Numba; its submodules do, and layers reach those onl
 
 import threading
 from functools import cache
-from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from modelzoo.platforms.lazy import submodules_of
 from modelzoo.platforms.tracing import is_traced
 
 DTYPES: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16, torch.float32)
@@ -25,11 +25,7 @@ class _Recording(threading.local):
 recording = _Recording()
 
 
-def __getattr__(name: str) -> Any:
-    """`cpu.kernels`, imported when it is first used. An import statement in each call would cost a microsecond."""
-    if name != "kernels":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return import_module(f"{__name__}.kernels")
+__getattr__ = submodules_of(__name__)
 
 
 @cache

@@ -1,14 +1,37 @@
 """Triton kernels on plain tensors, written for NVIDIA, AMD and Intel GPUs alike.
 
-This module does not import Triton; its submodules do, and layers import those only when they run a kernel.
+This module does not import Triton; its submodules do, and layers reach those only when they run a kernel.
 """
 
 import warnings
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+
+from modelzoo.platforms.lazy import submodules_of
+
+if TYPE_CHECKING:  # So that the layers' calls are checked.
+    from modelzoo.platforms.triton import (  # noqa: F401
+        activation,
+        advance,
+        attention_backward,
+        cache,
+        decode_attention,
+        experts,
+        logprobs,
+        norm,
+        norm_backward,
+        prefill_attention,
+        rope,
+        routing,
+        sampling,
+        token_attention,
+    )
+
+__getattr__ = submodules_of(__name__)
 
 _SPEC = find_spec("triton")
 _INSTALLED = _SPEC is not None

@@ -1,7 +1,5 @@
 """Matching a checkpoint's tensors to a model's, strictly: every difference is explained or is an error."""
 
-from __future__ import annotations
-
 import logging
 import re
 from collections.abc import Collection, Iterable, Mapping

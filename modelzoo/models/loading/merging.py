@@ -14,14 +14,8 @@ from modelzoo.checkpoint.layout import Naming, Piece
 from modelzoo.checkpoint.reading import StoredWeights, listing
 from modelzoo.models.base import ModelBase
 from modelzoo.models.config import DecoderConfig
-from modelzoo.models.loading.matching import (
-    VOCABULARY_WEIGHTS,
-    known_names,
-    layout_of,
-    own_names,
-    replace_weights,
-    without_storage,
-)
+from modelzoo.models.loading import matching
+from modelzoo.models.loading.matching import VOCABULARY_WEIGHTS, known_names, without_storage
 from modelzoo.models.parallel.sharding import splits_of
 from modelzoo.platforms.collectives import sum_into
 
@@ -64,8 +58,8 @@ class Merge:
         """`published` is the model as it would be without overrides, if any."""
         shapes = dict.fromkeys(self._updates) | {name: tuple(whole.shape) for name, whole in self._wholes.items()}
         names, stock = set(shapes), without_storage(type(model), model.config)
-        self._own, doubtful = own_names(shapes, model, stock)
-        self._pieces = layout_of(model, model.state_dict(), stock, self._own)
+        self._own, doubtful = matching.own_names(shapes, model, stock)
+        self._pieces = matching.layout_of(model, model.state_dict(), stock, self._own)
         # An update is [outputs, inputs] however its weight is stored.
         if doubtful := [name for name in doubtful if name in self._wholes or self._pieces[name][:2] != (name, ())]:
             raise CheckpointError(
@@ -90,7 +84,7 @@ class Merge:
     @torch.no_grad()
     def apply(self, model: ModelBase) -> None:
         if self._wholes:
-            replace_weights(model, self._wholes, partial=True, own=self._own)
+            matching.replace_weights(model, self._wholes, partial=True, own=self._own)
         tensors, splits = model.state_dict(), splits_of(model)
         group = None if model.sharding is None else model.sharding.group
         for piece, update in self._matrices():

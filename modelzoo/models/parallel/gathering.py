@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,7 +16,7 @@ from modelzoo.models.parallel.sharding import split_tensors, splits_of
 from modelzoo.platforms.collectives import gather, sum_into
 
 
-def built_class(module: nn.Module) -> type:
+def built_class(module: nn.Module) -> type[Any]:
     """The module's class, from before `fully_shard` derived another from it."""
     fsdp = sys.modules.get("torch.distributed.fsdp")  # Importing it would take a second.
     return type(module).__bases__[1] if fsdp and isinstance(module, fsdp.FSDPModule) else type(module)

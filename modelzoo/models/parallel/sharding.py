@@ -13,20 +13,8 @@ from torch import Tensor, nn
 
 from modelzoo.checkpoint.layout import packings_of
 from modelzoo.checkpoint.reading import listing
-from modelzoo.layers import (
-    MLP,
-    ColumnParallelLinear,
-    Experts,
-    GatedMLP,
-    GemmaRMSNorm,
-    Packing,
-    ParallelExperts,
-    RMSNorm,
-    RowParallelLinear,
-    Split,
-    VocabParallelEmbedding,
-)
-from modelzoo.layers.parallel import ParallelLayer
+from modelzoo.layers import MLP, Experts, GatedMLP, GemmaRMSNorm, Packing, RMSNorm, Split, VocabParallelEmbedding
+from modelzoo.layers.parallel import ColumnParallelLinear, ParallelExperts, ParallelLayer, RowParallelLinear
 from modelzoo.models.base import ModelBase
 from modelzoo.models.blocks import DecoderBlock, SelfAttention
 from modelzoo.models.checks import can_read
@@ -160,7 +148,7 @@ def _fingerprint(x: Tensor | None) -> Any:
 
 def _kind(model: nn.Module, name: str) -> type | None:
     if name == VOCABULARY:
-        return VocabParallelEmbedding
+        return nn.Embedding
     try:
         module = model.get_submodule(name)
     except AttributeError:

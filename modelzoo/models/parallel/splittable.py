@@ -29,9 +29,8 @@ def candidates(model: Any) -> Iterator[tuple[str, str | None]]:
     for name, module in modules.items():
         kind = next((kind for kind in _INSIDES if isinstance(module, kind)), None)
         if kind is None:
-            if name.endswith((".self_attn", ".mlp")) and not any(
-                isinstance(m, tuple(_INSIDES)) for m in module.modules()
-            ):
+            holds_one = (isinstance(each, tuple(_INSIDES)) for each in module.modules())
+            if name.endswith((".self_attn", ".mlp")) and not any(holds_one):
                 yield name, f"it is a {type(module).__name__}"
             continue
         inside = dict(module.named_modules(prefix=name)) | (ropes if kind is SelfAttention else {})

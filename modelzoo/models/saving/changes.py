@@ -15,7 +15,7 @@ from torch.nn.utils import parametrize
 from modelzoo.checkpoint.layout import unwrapped
 from modelzoo.checkpoint.reading import listing
 from modelzoo.layers import Swappable
-from modelzoo.layers.dispatch.stock import is_patched
+from modelzoo.layers.dispatch.stock import is_patched, names_in, package_of
 from modelzoo.layers.rope.schemes import RopeScheme
 from modelzoo.models.loading.parts import is_within
 from modelzoo.models.parallel.gathering import built_class
@@ -27,6 +27,7 @@ _NOT_ARITHMETIC = {
 _PLAIN = (type(None), int, float, str, tuple, torch.dtype, RopeScheme)
 #: Their wrappers and hooks move, cast, shard or compile a model, and leave it the same function.
 _TRAINING_LIBRARIES = ("torch", "accelerate", "deepspeed")
+_LIBRARY = ("modelzoo.", "torch.")
 _ABSENT = object()
 
 
@@ -82,15 +83,12 @@ def custom_modules(model: nn.Module, built: dict[str, Record], replaced: list[st
             "load_weights. A tensor that changes belongs in a parameter or a persistent buffer",
         )
     outermost = [name for name in assigned if not is_within(name.rpartition(".")[0], assigned)]
-    return {name: _name_of(now[name].cls) for name in now if name in replaced or name in outermost}
+    classes = {name: now[name].cls for name in now if name in replaced or name in outermost}
+    return {name: f"{cls.__module__}.{cls.__qualname__}" for name, cls in classes.items()}
 
 
 def is_for_training(function: Any) -> bool:
-    function = getattr(function, "func", function)
-    function = getattr(function, "__func__", function)
-    # A function's globals, unlike its __module__, are not disguised by functools.wraps.
-    origin = function.__globals__.get("__name__", "") if type(function) is FunctionType else type(function).__module__
-    return origin.partition(".")[0] in _TRAINING_LIBRARIES
+    return package_of(getattr(function, "func", function)) in _TRAINING_LIBRARIES
 
 
 def _settings(module: nn.Module, is_root: bool) -> Iterator[tuple[str, Any]]:
@@ -197,20 +195,10 @@ def _working_state(cls: type) -> set[str]:
     """The attributes that a user's class assigns while it runs, such as caches and counters."""
     methods = [(base, name, f) for base in cls.__mro__ for name, f in vars(base).items() if type(f) is FunctionType]
     reached = {name for _, name, _ in methods if name.startswith("forward") or name == "cos_sin"}
-    while more := {used for _, name, f in methods if name in reached for used in _code_of(f).co_names} - reached:
+    while more := {used for _, name, f in methods if name in reached for used in names_in(f)} - reached:
         reached |= more
-    own = (
-        f for base, name, f in methods if name in reached and not base.__module__.startswith(("modelzoo.", "torch."))
-    )
-    return {step.argval for f in own for step in dis.get_instructions(_code_of(f)) if step.opname == "STORE_ATTR"}
-
-
-def _code_of(function: Any) -> Any:
-    return inspect.unwrap(function).__code__
-
-
-def _name_of(cls: type) -> str:
-    return f"{cls.__module__}.{cls.__qualname__}"
+    own = [f for base, name, f in methods if name in reached and not base.__module__.startswith(_LIBRARY)]
+    return {step.argval for f in own for step in dis.get_instructions(inspect.unwrap(f)) if step.opname == "STORE_ATTR"}
 
 
 def _refuse(cause: str, remedy: str) -> None:

@@ -1,7 +1,5 @@
 """`save_pretrained`."""
 
-from __future__ import annotations
-
 import json
 import os
 from dataclasses import dataclass, field

@@ -1,14 +1,13 @@
 """The end of a graphed decode step: its tokens become the next step's input, with no word from the host."""
 
 from array import array
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from modelzoo.layers import RaggedBatch
 from modelzoo.layers.dispatch.op import KernelOp
-from modelzoo.platforms import cpu
+from modelzoo.platforms import cpu, triton
 
 
 def report_of(tokens: Tensor, logprobs: Tensor) -> Tensor:
@@ -27,6 +26,8 @@ class Advance(KernelOp):
     Only the batch's device tensors change, and a sequence that enters a new block must still be given it.
     """
 
+    _float_inputs = 1
+
     def forward_native(self, logprobs: Tensor, tokens: Tensor, batch: RaggedBatch) -> Tensor:
         is_real = batch.token_to_sequence >= 0
         batch.token_ids.copy_(tokens * is_real)
@@ -35,20 +36,10 @@ class Advance(KernelOp):
         batch.rope_lengths.clamp_(min=batch.positions + is_real)
         return report_of(tokens, logprobs)
 
-    def decline_cuda(self, logprobs: Tensor, *args: Any, **kwargs: Any) -> str | None:
-        return super().decline_cuda(logprobs)
-
     def forward_cuda(self, logprobs: Tensor, tokens: Tensor, batch: RaggedBatch) -> Tensor:
-        from modelzoo.platforms.triton.advance import advance
-
         report = batch.token_ids.new_empty((2, len(tokens)))
-        advance(tokens, logprobs, report, *_fields(batch))
+        triton.advance.advance(tokens, logprobs, report, *_fields(batch))
         return report
-
-    forward_hip = forward_xpu = forward_cuda
-
-    def decline_cpu(self, logprobs: Tensor, *args: Any, **kwargs: Any) -> str | None:
-        return super().decline_cpu(logprobs)
 
     def forward_cpu(self, logprobs: Tensor, tokens: Tensor, batch: RaggedBatch) -> Tensor:
         return cpu.kernels.advance(tokens, logprobs, *_fields(batch))

@@ -1,14 +1,13 @@
 """Choosing tokens from logits, on the device and without waiting for it, so that a graph can do it."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from modelzoo.layers.dispatch.op import KernelOp
 from modelzoo.layers.logits import Logprobs
-from modelzoo.platforms import cpu, platform_for
+from modelzoo.platforms import cpu, platform_for, triton
 from modelzoo.runtime.requests.options import SamplingParams
 from modelzoo.runtime.requests.request import Request
 
@@ -77,26 +76,16 @@ class Draw(KernelOp):
     Temperature, top-k, top-p and min-p apply in that order, as in transformers. Equal logits pass together.
     """
 
+    _float_inputs = 1
+
     def forward_native(self, logits: Tensor, seeds: Tensor, positions: Tensor, params: SamplingParams) -> Tensor:
         return token_at(uniforms(seeds, positions), logits.float(), params)
 
-    def decline_cuda(self, logits: Tensor, *args: Any, **kwargs: Any) -> str | None:
-        return super().decline_cuda(logits)
-
     def forward_cuda(self, logits: Tensor, seeds: Tensor, positions: Tensor, params: SamplingParams) -> Tensor:
-        from modelzoo.platforms.triton.sampling import draw
-
-        temperature = max(params.temperature, _LOWEST_TEMPERATURE)
-        return draw(logits, seeds, positions, temperature, _top_k(logits, params), params.top_p, params.min_p, _UNIT)
-
-    forward_hip = forward_xpu = forward_cuda
-
-    def decline_cpu(self, logits: Tensor, *args: Any, **kwargs: Any) -> str | None:
-        return super().decline_cpu(logits)
+        return triton.sampling.draw(logits, seeds, positions, *_filters(logits, params))
 
     def forward_cpu(self, logits: Tensor, seeds: Tensor, positions: Tensor, params: SamplingParams) -> Tensor:
-        filters = (max(params.temperature, _LOWEST_TEMPERATURE), _top_k(logits, params), params.top_p, params.min_p)
-        return cpu.kernels.token_at(uniforms(seeds, positions), logits, *filters, _UNIT)
+        return cpu.kernels.token_at(uniforms(seeds, positions), logits, *_filters(logits, params))
 
 
 def penalize(logits: Tensor, seen: Tensor, penalty: float) -> Tensor:
@@ -141,6 +130,10 @@ def _kept(logits: Tensor, weights: Tensor, params: SamplingParams) -> Tensor:
         last = (weights.gather(-1, order).cumsum(-1) < goal).sum(-1, keepdim=True).clamp_(max=ranked.shape[-1] - 1)
         passes = logits >= ranked.gather(-1, last)
     return keep & passes
+
+
+def _filters(logits: Tensor, params: SamplingParams) -> tuple[float, int | None, float, float, float]:
+    return max(params.temperature, _LOWEST_TEMPERATURE), _top_k(logits, params), params.top_p, params.min_p, _UNIT
 
 
 def _top_k(logits: Tensor, params: SamplingParams) -> int | None:

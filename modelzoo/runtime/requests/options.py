@@ -85,6 +85,7 @@ def resolve(options: Options, defaults: Mapping[str, Any], num_prompts: int) -> 
     if not all(isinstance(text, str) and text for text in stop):
         raise ValueError(f"stop must be a non-empty string or a list of them, not {options.get('stop')!r}.")
     eos = [] if flag("ignore_eos", given.get("ignore_eos", False)) else listed(values.get("eos_token_id", ()))
+    ends = [integer("stop_token_ids", token, 0) for token in listed(given.get("stop_token_ids", ()))]
     limits = _per_prompt("max_new_tokens", values.get("max_new_tokens", DEFAULT_MAX_NEW_TOKENS), num_prompts)
     seeds = _per_prompt("seed", given.get("seed"), num_prompts)
     return CallOptions(
@@ -98,9 +99,7 @@ def resolve(options: Options, defaults: Mapping[str, Any], num_prompts: int) -> 
             repetition_penalty=number("repetition_penalty", values.get("repetition_penalty", 1.0), 1e-6),
         ),
         stop=stop,
-        stop_token_ids=frozenset(
-            integer("stop_token_ids", token, 0) for token in listed(given.get("stop_token_ids", ()))
-        ).union(eos),
+        stop_token_ids=frozenset(eos + ends),
         skip_special_tokens=flag("skip_special_tokens", given.get("skip_special_tokens", True)),
     )
 

@@ -11,6 +11,7 @@ from torch import nn
 import modelzoo
 from modelzoo import Engine
 from modelzoo.layers import Attention, Experts, GatedMLP, GeluAndMul, Linear, MoE, RMSNorm, SiluAndMul, add_branch
+from modelzoo.layers.dispatch.stock import is_patched
 from modelzoo.layers.fusion import seams
 from modelzoo.layers.fusion.step import Fusion
 from modelzoo.models import DecoderBlock, Gemma2Block, LlamaBlock, SelfAttention
@@ -307,6 +308,28 @@ def test_a_patched_class_runs_as_it_is_now(fused, monkeypatch, family, patch):
     monkeypatch.setattr(*patch)
     assert_same_step(model)
     assert not torch.allclose(step(model, [5], fuse=True)[0], before)
+
+
+@pytest.mark.parametrize("cls", [LlamaBlock, RMSNorm, Gemma2Block], ids=lambda cls: cls.__name__)
+def test_a_patch_that_is_undone_by_hand_leaves_the_class_stock(cls, monkeypatch):
+    monkeypatch.setattr(cls, "forward", cls.forward)  # The first two only inherit theirs.
+    assert not is_patched(cls)
+
+
+def test_an_activation_written_as_a_method_leaves_the_other_seams_fused():
+    class Squared(GatedMLP):
+        def act_fn(self, x):
+            return x[..., : x.shape[-1] // 2].square()
+
+    model = tiny_model(num_hidden_layers=1)
+    model.model.layers[0].mlp.__class__ = Squared
+    assert_same_step(model)
+    assert list(obstacles(model)) == ["model.layers.0.mlp.gate_up_proj"]
+
+
+def test_an_override_that_nothing_would_call_is_refused():
+    with pytest.raises(TypeError, match="Override attend"):
+        type("Mine", (SelfAttention,), {"prepare_heads": lambda self, packed: packed})
 
 
 @pytest.mark.parametrize("name", ["model.rotary_emb", "lm_head", "logits_processor", "model.norm"])

@@ -69,6 +69,19 @@ def test_bad_inputs(cls, call, triton_platform):
             call(norm, *arguments)
 
 
+@pytest.mark.parametrize("cls", [Gemma3RMSNorm, LayerNorm])
+@torch.no_grad()
+def test_a_norm_without_a_residual_refuses_one(cls, triton_platform):
+    with pytest.raises(TypeError):
+        cls(8).to(DEVICE)(randn(2, 8), randn(2, 8))
+
+
+@pytest.mark.parametrize("cls", [RMSNorm, GemmaRMSNorm, Gemma3RMSNorm, LayerNorm])
+def test_resetting_gives_a_new_layers_weights(cls):
+    (norm := noisy(cls(8))).reset_parameters()
+    torch.testing.assert_close(norm.state_dict(), cls(8).state_dict())
+
+
 @torch.no_grad()
 def test_a_weight_per_head_is_not_given_to_the_kernel(triton_platform):
     norm, x = RMSNorm(8), randn(5, 3, 8)

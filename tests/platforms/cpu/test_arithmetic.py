@@ -15,7 +15,7 @@ SIXTEEN_BITS = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16],
 
 
 def converted(x, dtype):
-    return cpu.kernels.finished(x, None, False, dtype=dtype)
+    return cpu.kernels.finished(x, Epilogue(), dtype=dtype)
 
 
 def every_value(dtype):

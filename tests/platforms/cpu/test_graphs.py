@@ -10,8 +10,9 @@ import modelzoo
 from modelzoo import Engine
 from modelzoo.conformance.families import FAMILY_OPTIONS
 from modelzoo.layers import RMSNorm
-from modelzoo.platforms import cpu_graphs, platform_for
+from modelzoo.platforms import platform_for
 from modelzoo.platforms.cpu import replay
+from modelzoo.platforms.cpu.memory import Pool
 from tests import families
 from tests.support import ROPE_SCHEMES, random_prompts, threads
 
@@ -85,7 +86,7 @@ def test_no_step_runs_after_a_stop(replays):
 
 def test_a_graphs_memory_does_not_grow_with_depth_and_leaves_with_its_engine():
     def blocks():
-        return sum(len(each._blocks) for each in gc.get_objects() if type(each) is cpu_graphs._Memory)
+        return sum(len(each._blocks) for each in gc.get_objects() if type(each) is Pool)
 
     gc.collect()
     before, counts = blocks(), []

@@ -33,7 +33,7 @@ def test_every_layer_with_a_triton_kernel_runs_it(name):
         findings = assert_checks_pass([case.name for case in LAYER_CASES], torch.float16)
     others = {check: f.implementation for check, f in findings.items() if f.implementation != f"forward_{name}"}
     assert others == {
-        **dict.fromkeys(("Embedding", "Linear", "LogitsProcessor"), "forward_native"),
+        **dict.fromkeys(("Embedding", "LogitsProcessor"), "forward_native"),
         **dict.fromkeys(("MLP", "GatedMLP", "TokenAttention", "MoE"), "the layers inside it"),
     }
     assert not aiter_stand_in.calls
@@ -58,7 +58,7 @@ def test_intel_runs_native_without_its_triton(missing, reason, monkeypatch):
     with use_platform(posing_as("xpu")):
         assert_checks_pass(["llama, Engine"], torch.float32)
         explanation = modelzoo.explain(tiny_model())
-    assert {choice.method for choice in explanation.layers} == {"forward_native"}
+    assert {choice.method for choice in explanation.layers if choice.layer != "Linear"} == {"forward_native"}
     assert all(reason in choice.reason for choice in explanation.fallbacks) and explanation.fallbacks
 
 

@@ -112,10 +112,11 @@ class RemembersTheLastToken(GatedMLP):
 
 def test_other_ways_to_get_it_wrong():
     models = [tiny_model(parts={"rope": CountsItsOwnPositions}), tiny_model(parts={"mlp": RemembersTheLastToken})]
-    models += [tiny_model(), tiny_model()]
+    models += [tiny_model(), tiny_model(), tiny_model()]
     models[2].model.norm = nn.Sequential(models[2].model.norm, nn.Softmax(dim=1))
     models[3].model.norm.forward = shifted
-    for model, name in zip(models, ("rotary_emb", "layers.0.mlp", "norm.1", "norm"), strict=True):
+    models[4].model.norm = type("Mine", (nn.Softmax,), {})(dim=1)
+    for model, name in zip(models, ("rotary_emb", "layers.0.mlp", "norm.1", "norm", "norm"), strict=True):
         with pytest.raises(ValueError, match=f"^model.{name} "):
             CALLS["score"](Engine(model))
 

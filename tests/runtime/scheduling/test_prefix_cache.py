@@ -86,7 +86,8 @@ class TestWithinACall:
 
     def test_hooks_and_ones_own_attention_see_every_token(self, tiny, model, steps):
         class Own(Attention):
-            pass
+            def forward(self, *args):
+                return super().forward(*args)
 
         with model.model.norm.register_forward_hook(lambda *_: None):
             Engine(model).generate([1] * 40, n=2, max_new_tokens=1)
