@@ -11,9 +11,9 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
     if find_spec("triton"):
-        from tests.interpreter import skip_idle_work
+        from tests.interpreter import speed_up
 
-        skip_idle_work()
+        speed_up()
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # Loading a local data set would call home.
 os.environ["OMP_WAIT_POLICY"] = "passive"  # For the workers: one's idle threads would spin on another's core.
 if "PYTEST_XDIST_WORKER" in os.environ:

@@ -93,9 +93,9 @@ def test_an_adapter_is_merged_into_each_share(checkpoints, tmp_path):
 
 
 def in_the_interpreter(checkpoints):
-    from tests.interpreter import skip_idle_work
+    from tests.interpreter import speed_up
 
-    skip_idle_work()
+    speed_up()
     for _, folder, options in layouts(checkpoints):
         split, prompts = modelzoo.from_pretrained(folder, **options), [[1, 100, 3]]
         with use_platform(posing_as("cuda")), strict():
