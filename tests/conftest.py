@@ -1,8 +1,14 @@
 import functools
+import gc
 import os
 import shutil
 from dataclasses import replace
 from importlib.util import find_spec
+
+import tests.startup.sitecustomize
+
+STARTUP = os.path.dirname(tests.startup.sitecustomize.__file__)
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (STARTUP, os.environ.get("PYTHONPATH"))))
 
 import pytest
 import torch
@@ -22,14 +28,17 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 pytest.register_assert_rewrite("tests.support", "tests.families", "tests.layers.fusion.fusing")
 
+import modelzoo
 from modelzoo.conformance.families import FAMILY_OPTIONS
 from modelzoo.platforms import current_platform, selection, strict, use_platform
+from modelzoo.throughput.timing import Ceilings
 from tests.families import save_family
-from tests.support import DEVICE, ON_GPU, posing_as, save_tiny_llama
+from tests.support import DEVICE, ON_GPU, SMOLLM2, posing_as, save_tiny_llama
 
 
 def pytest_addoption(parser):
     parser.addoption("--pose-as", choices=("hip", "xpu"), help="on an NVIDIA GPU, run that platform's code and tiles")
+    parser.addoption("--every-shape", action="store_true", help="compile ahead all that published shapes select")
 
 
 def pytest_configure(config):
@@ -46,6 +55,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "gpu" in item.keywords and not ON_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+    gc.freeze()  # No collection need walk through the imported modules again.
 
 
 @pytest.fixture(autouse=True)
@@ -83,7 +93,8 @@ def hopper_tiles(triton_platform, monkeypatch):
 
 @pytest.fixture
 def only_local_tasks(monkeypatch):
-    """The harness takes ten seconds to index its own."""
+    """The harness takes ten seconds to index its own, and as long to list the installed packages in each result."""
+    monkeypatch.setattr(pytest.importorskip("lm_eval.evaluator"), "add_env_info", lambda _: None)
     manager = pytest.importorskip("lm_eval.tasks").TaskManager
     monkeypatch.setattr(manager, "__init__", functools.partialmethod(manager.__init__, include_defaults=False))
 
@@ -92,6 +103,21 @@ def only_local_tasks(monkeypatch):
 def tiny(tmp_path_factory):
     """The folder of a tiny noisy Llama, saved by transformers."""
     return save_tiny_llama(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def two_layers(tmp_path_factory):
+    """SmolLM2's first two layers and its tokenizer, for where the text does not matter."""
+    model = modelzoo.from_pretrained(SMOLLM2, device="cpu", overrides={"num_hidden_layers": 2})
+    model.save_pretrained(folder := tmp_path_factory.mktemp("two_layers"))
+    model.origin.tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture
+def quick_ceilings(monkeypatch):
+    """Measuring them takes six seconds, so only the report's own test does."""
+    monkeypatch.setattr(Ceilings, "measure", lambda *_: Ceilings(1e10, 1e11))
 
 
 @pytest.fixture

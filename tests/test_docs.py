@@ -14,17 +14,17 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TORCHRUN = "torchrun --nproc-per-node 2"
 
 
-def blocks_of(page):
+def blocks_of(page, checkpoint=SMOLLM2):
     """The language and the code of each, but for those that show output."""
-    text = page.read_text().replace("HuggingFaceTB/SmolLM2-135M-Instruct", SMOLLM2)
-    text = text.replace("model=smollm2-135m", f"model.source={SMOLLM2}") if Path(SMOLLM2).is_dir() else text
+    text = page.read_text().replace("HuggingFaceTB/SmolLM2-135M-Instruct", checkpoint)
+    text = text.replace("model=smollm2-135m", f"model.source={checkpoint}") if Path(checkpoint).is_dir() else text
     return [
         block for block in re.findall(r"^```(\w*)\n(.*?)^```", text, re.DOTALL | re.MULTILINE) if block[0] != "text"
     ]
 
 
 def run_on_two_ranks(arguments):
-    status, out, errors = launchers(arguments)
+    status, out, errors = launchers(arguments, forked=True)
     assert status == 0 and out, errors
 
 
@@ -40,13 +40,14 @@ def run_command(line):
 
 @pytest.mark.download
 @pytest.mark.parametrize("page", list(filter(blocks_of, PAGES)), ids=lambda page: page.name)
-def test_the_code_runs(page, tmp_path, monkeypatch, capsys, request):
+def test_the_code_runs(page, tmp_path, monkeypatch, capsys, request, two_layers, quick_ceilings):
     if page.name == "evaluation.md":
         request.getfixturevalue("only_local_tasks")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     namespace = {"__name__": "__main__"}
-    for language, code in blocks_of(page):
+    shown = re.findall("^They first part .*", page.read_text(), re.MULTILINE)
+    for language, code in blocks_of(page, SMOLLM2 if shown or page.name == "README.md" else two_layers):
         if file := re.match(r"# (\S+\.\w+)\n", code):
             Path(file[1]).write_text(code)
         elif code.startswith(f"# {TORCHRUN}"):
@@ -59,7 +60,7 @@ def test_the_code_runs(page, tmp_path, monkeypatch, capsys, request):
             for line in code.splitlines():
                 run_command(line)
     out = capsys.readouterr().out
-    assert all(line in out for line in re.findall("^They first part .*", page.read_text(), re.MULTILINE))
+    assert all(line in out for line in shown)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -51,7 +51,7 @@ def requests(*arguments):
     ],
     ids=str,
 )
-def test_a_task(back_ends, task, options):
+def test_a_task(back_ends, only_local_tasks, task, options):
     ours, theirs = (run_task(each, task, 3, **options)["samples"][task] for each in back_ends)
     assert len(ours) == 3
     for field in ("arguments", "resps", "acc", "exact_match"):

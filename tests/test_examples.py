@@ -1,8 +1,5 @@
-import os
 import runpy
 import shutil
-import subprocess
-import sys
 import tomllib
 from pathlib import Path
 
@@ -15,6 +12,7 @@ import modelzoo
 import modelzoo.configs
 from modelzoo.cli import main
 from modelzoo.conformance.families import FAMILY_OPTIONS
+from tests.processes import forked_python
 from tests.support import (
     DEVICE,
     ROOT,
@@ -33,10 +31,8 @@ EXAMPLES = ROOT / "examples"
 PRESETS = sorted(file.stem for file in (Path(modelzoo.configs.__file__).parent / "model").glob("*.yaml"))
 
 
-def run(*arguments, cwd=None, **environment):
-    result = subprocess.run(
-        [sys.executable, *arguments], cwd=cwd, env=os.environ | environment, capture_output=True, text=True
-    )
+def run(*arguments, **options):
+    result = forked_python(*arguments, **options)
     assert result.returncode == 0, result.stderr
     return result.stdout
 
@@ -82,8 +78,7 @@ def test_a_family_is_found_by_import_or_by_entry_point(granite, tmp_path):
     install_stub(tmp_path, f"[{group}]\ngranite = {entries['granite']}\n")
     (tmp_path / "my_package").mkdir()
     shutil.copy(EXAMPLES / "new_family.py", tmp_path / "my_package" / "granite.py")
-    path = os.pathsep.join([str(tmp_path), *sys.path])
-    assert "Fallbacks: none" in run(*command, PYTHONPATH=path)
+    assert "Fallbacks: none" in run(*command, path=tmp_path)
 
 
 def test_own_module():

@@ -59,8 +59,9 @@ def test_an_installed_copy_generates(route, has_links, tmp_path):
 
     work.mkdir()
     (work / "layers.py").write_text("raise SystemExit('shadowed')")
+    path = os.pathsep.join((str(site), os.environ["PYTHONPATH"]))
     # Each copy would compile the kernels anew.
-    options = {"cwd": work, "env": os.environ | {"PYTHONPATH": str(site), "MODELZOO_PLATFORM": "native"}}
+    options = {"cwd": work, "env": os.environ | {"PYTHONPATH": path, "MODELZOO_PLATFORM": "native"}}
     assert run(sys.executable, "-c", "import modelzoo.configs as c; print(c.__file__)", **options).startswith(str(site))
     settings = "model=tiny-llama", "sampling.max_new_tokens=3", "sampling.ignore_eos=true"
     run(site / "bin" / "modelzoo", "generate", *settings, "--prompt", "Hi", "--output", "out.jsonl", **options)

@@ -28,6 +28,7 @@ from modelzoo.layers import (
 )
 from modelzoo.platforms import Platform, current_platform, strict, use_platform
 from tests.families import fields_of
+from tests.processes import forked_python
 from tests.support import (
     DEVICE,
     TINY,
@@ -326,7 +327,8 @@ class TestSwitches:
         ids=str,
     )
     def test_environment(self, environment, expected):
-        result = run_python(
+        result = forked_python(
+            "-c",
             "import torch; from modelzoo.layers import Attention; x = torch.ones(1, 1, 1, 16);"
             "layer = Attention(1, 1, 16, soft_cap=1.0); layer(x, x, x); print(layer.choose(x, x, x))",
             **environment,
@@ -358,11 +360,12 @@ class TestPlatforms:
             "    name, methods = 'acme', ('forward_acme',)\n"
         )
         install_stub(tmp_path, "[modelzoo.platforms]\nacme = acme:Acme\nbad = absent:Thing\n")
-        result = run_python(
+        result = forked_python(
+            "-c",
             f"import sys, torch; sys.path.append({str(tmp_path)!r}); from modelzoo.layers import RMSNorm\n"
             "class Norm(RMSNorm):\n"
             "    def forward_acme(self, x): return 'acme'\n"
-            "with torch.no_grad(): print(Norm(1)(torch.ones(1)))"
+            "with torch.no_grad(): print(Norm(1)(torch.ones(1)))",
         )
         assert result.stdout == "acme\n"
         assert "absent:Thing failed to load" in result.stderr

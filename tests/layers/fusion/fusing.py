@@ -1,4 +1,4 @@
-"""What the tests of fusion share. Importing `fused` runs a module's tests on each set of kernels."""
+"""What the tests of fusion share."""
 
 import pytest
 import torch
@@ -15,11 +15,13 @@ from tests.support import (
     native,
 )
 
+on_each_kernel_set = pytest.mark.parametrize("fused", ["triton"] if ON_GPU else ["triton", "cpu"], indirect=True)
 
-@pytest.fixture(autouse=True, params=["triton"] if ON_GPU else ["triton", "cpu"])
+
+@pytest.fixture(autouse=True)
 def fused(request, monkeypatch):
-    """The name of each call that a step has made of the fused kernels."""
-    if request.param == "triton":
+    """The name of each call that a step has made of the fused kernels, which by default are the device's own."""
+    if getattr(request, "param", None) == "triton":
         request.getfixturevalue("triton_platform")
     calls, create = [], Fusion.__init__
 

@@ -15,7 +15,7 @@ from modelzoo.runtime.execution.sampler import Sampler
 from modelzoo.runtime.inspection.model_info import ModelInfo
 from modelzoo.runtime.requests.options import SamplingParams
 from tests.families import tiny_model
-from tests.layers.fusion.fusing import assert_same_step, check, obstacles, run_fused, step
+from tests.layers.fusion.fusing import assert_same_step, check, obstacles, on_each_kernel_set, run_fused, step
 from tests.layers.fusion.fusing import fused as fused
 from tests.support import (
     DTYPES,
@@ -25,6 +25,8 @@ from tests.support import (
     random_prompts,
     token_logprobs,
 )
+
+pytestmark = on_each_kernel_set
 
 
 @pytest.mark.parametrize("family", FAMILY_OPTIONS)

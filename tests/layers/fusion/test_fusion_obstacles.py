@@ -18,7 +18,7 @@ from modelzoo.models import DecoderBlock, Gemma2Block, LlamaBlock, SelfAttention
 from modelzoo.platforms import use_platform
 from modelzoo.platforms.cuda_graphs import CudaGraphRecorder
 from tests.families import tiny_model
-from tests.layers.fusion.fusing import assert_same_step, check, obstacles, step
+from tests.layers.fusion.fusing import assert_same_step, check, obstacles, on_each_kernel_set, step
 from tests.layers.fusion.fusing import fused as fused
 from tests.support import (
     DEVICE,
@@ -28,6 +28,7 @@ from tests.support import (
 )
 
 
+@on_each_kernel_set
 def test_a_step_that_needs_a_gradient_runs_as_modules(fused):
     model, gradients = tiny_model(num_hidden_layers=1), []
     for fuse in (True, False):
@@ -38,6 +39,7 @@ def test_a_step_that_needs_a_gradient_runs_as_modules(fused):
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
+@on_each_kernel_set
 def test_a_hook_keeps_what_it_saw_of_a_fused_blocks_input(fused):
     model, seen = tiny_model(num_hidden_layers=1), []
     model.model.embed_tokens.register_forward_hook(lambda _, args, out: seen.extend((out, out.clone())))
@@ -46,6 +48,7 @@ def test_a_hook_keeps_what_it_saw_of_a_fused_blocks_input(fused):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "qwen2_moe"])
+@on_each_kernel_set
 def test_the_last_block_finishes_only_the_rows_that_the_head_reads(monkeypatch, family):
     model, prompts, rows, finish = tiny_model(family), [[1, 2, 3], [4] * 6], [], seams._matmul
     monkeypatch.setattr(seams, "_matmul", lambda *args: rows.append(len(args[4])) or finish(*args))
@@ -203,6 +206,7 @@ def test_a_change_costs_only_the_seams_that_touch_it(family, change, lost, reaso
     assert list(found) == [f"model.layers.1.{name}" for name in lost] and reason in next(iter(found.values()), "")
 
 
+@on_each_kernel_set
 def test_a_hand_written_block_keeps_the_fusion_inside_its_branches(fused):
     model = tiny_model(num_hidden_layers=1)
     model.model.layers[0].__class__ = Skipping
@@ -233,6 +237,7 @@ class OwnMLP(nn.Module):
         return self.down(self.up(x[None]).relu())[0]
 
 
+@on_each_kernel_set
 def test_a_linear_in_the_users_code_streams_its_weights(fused, request):
     model = tiny_model(num_hidden_layers=1)
     model.model.layers[0].mlp = OwnMLP(model.config.hidden_size).to(DEVICE)
@@ -385,6 +390,7 @@ def test_an_engine_follows_changes_between_calls(fused):
         ("llama", lambda block: setattr(block.mlp, "gate_up_proj", Linear(48, 145)), "even"),
     ],
 )
+@on_each_kernel_set
 def test_modules_that_do_not_fit_together_are_an_error_with_no_prefill_to_find_it(family, spoil, message):
     model = tiny_model(family, num_hidden_layers=1)
     spoil(model.model.layers[0])

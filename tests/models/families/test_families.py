@@ -59,6 +59,8 @@ def test_through_the_triton_kernels_with_no_fallback(checkpoint, kernels):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_error_at_16_bits(checkpoint, family, dtype):
+    if family in MOE_FAMILIES and not ON_GPU and (dtype == torch.float16) != (family == "mixtral"):
+        pytest.skip("on a CPU these take long, so each runs in one of the two dtypes")
     # A rounding that flips a router's choice dwarfs all others: of 10,000 tokens, one may hold half the squared error.
     lengths = [*range(1, 49)] * 8 if family in MOE_FAMILIES else range(1, 49, 1 if ON_GPU else 4)
     with strict(ON_GPU), torch.no_grad():

@@ -1,6 +1,5 @@
 """Running a test's function on several ranks, over loopback. With a GPU, they all share it."""
 
-import multiprocessing
 import os
 import tempfile
 from collections import Counter
@@ -11,10 +10,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-# Forked from a process that has done the imports, a rank starts in a fraction of a second.
-os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # The usual check would keep a forked process from using CUDA.
-CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["modelzoo.runtime", "modelzoo.platforms.cpu.kernels", "peft", "pytest"])
+from tests.processes import CONTEXT
 
 
 def as_rank(rank, size, folder, backend, function, args):
@@ -29,7 +25,7 @@ def as_rank(rank, size, folder, backend, function, args):
 def on_ranks(size, function, *args, backend="gloo"):
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.start_processes(
-            as_rank, (size, folder, backend, function, args), size, start_method="forkserver"
+            as_rank, (size, folder, backend, function, args), size, start_method=CONTEXT.get_start_method()
         )
 
 

@@ -12,7 +12,8 @@ import modelzoo
 from modelzoo import Engine
 from modelzoo.platforms.collectives import CollectiveError
 from tests.families import fields_of
-from tests.models.parallel.ranks import CONTEXT, as_rank, on_ranks
+from tests.models.parallel.ranks import as_rank, on_ranks
+from tests.processes import CONTEXT
 from tests.support import TINY, assert_follows, ids_tensor
 
 

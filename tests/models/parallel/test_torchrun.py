@@ -6,19 +6,25 @@ import re
 import socket
 import subprocess
 import sys
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
 from modelzoo.checkpoint.tokenizer import byte_tokenizer
 from modelzoo.cli import main
 from tests.families import tiny_model
+from tests.processes import forked_python
 from tests.support import ROOT, run_python
 
 SETTINGS = ["model.device=cpu", "sampling.max_new_tokens=6", "sampling.temperature=1", "sampling.seed=3"]
 
 
-def launchers(arguments, machines=1, stdin=""):
-    """The output of two ranks, started by one `torchrun` on each of so many pretended machines."""
+def launchers(arguments, machines=1, stdin="", forked=False):
+    """The output of two ranks, started by one `torchrun` on each of so many pretended machines.
+
+    With `forked`, the ranks share the launcher's imports, and do not end as a Python of their own would.
+    """
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [
@@ -29,7 +35,13 @@ def launchers(arguments, machines=1, stdin=""):
         f"--nproc-per-node={2 // machines}",
     ]
     command += ["--master-addr=127.0.0.1", f"--master-port={port}"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    environment = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    if forked:
+        script = find_spec(f"{arguments[1]}.__main__").origin if arguments[0] == "-m" else Path(arguments[0]).resolve()
+        arguments = "--start-method=fork", "--run-path", script, *arguments[2 if arguments[0] == "-m" else 1 :]
+        result = forked_python(*command[1:], *arguments, **environment)
+        return result.returncode, result.stdout, result.stderr
+    environment = os.environ | environment
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     processes = [
         subprocess.Popen([*command, f"--node-rank={node}", *map(str, arguments)], env=environment, text=True, **pipes)
@@ -69,7 +81,7 @@ def test_two_machines_write_one_file_and_never_overwrite_it(settings, tmp_path):
 
 
 def test_the_example():
-    status, out, errors = launchers([ROOT / "examples" / "tensor_parallel.py"])
+    status, out, errors = launchers([ROOT / "examples" / "tensor_parallel.py"], forked=True)
     assert status == 0, errors
     first, last = map(float, re.fullmatch(r"Loss: (\S+) to (\S+)\nContinuation: \[4, 5, 6, 7\]\n", out).groups())
     assert last < first / 10

@@ -1,16 +1,18 @@
 """Compiles every kernel for a GPU that need not be present, and prints what each needs as JSON.
 
-    python -m tests.platforms.kernels.compile_ahead gfx942 [--every-size | --tightest]
+    python -m tests.platforms.kernels.compile_ahead gfx942 [--every-shape | --every-size]
 
-Published shapes run on the meta device. A launch is compiled if it brings a new tiling, a new set of operands or a new
-value of an option; with `--every-size`, each distinct one is. `--tightest` takes only the few that come nearest to
-64 KiB of shared memory. It runs as its own process, because kernels defined under Triton's interpreter cannot be
-compiled.
+Published shapes run on the meta device. By default a few do, and each kernel is compiled for its largest tiles. With
+`--every-shape`, a launch is compiled if it brings a new tiling, a new set of operands or a new value of an option. With
+`--every-size`, each distinct one is. It runs as its own process, because kernels defined under Triton's interpreter
+cannot be compiled.
 """
 
 import json
+import math
 import sys
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from types import SimpleNamespace
 
@@ -56,6 +58,8 @@ TARGETS = {
     "gfx942": ("hip", GPUTarget("hip", "gfx942", 64), [MI300X]),
     "intel": ("xpu", None, [target.Target.intel(SimpleNamespace(gpu_subslice_count=64))]),
 }
+#: Between them they have wide heads, a window, a soft cap, biases and experts.
+SAMPLED_SHAPES = ("gemma-2-2b", "Qwen1.5-MoE-A2.7B")
 #: A model's own numbers. Where one decides what a kernel keeps in shared memory, that is a constant of its own.
 SIZES = {
     "INPUTS", "OUTPUTS", "WIDTH", "VARIANCE_WIDTH", "HEADS", "Q_HEADS", "K_HEADS", "KV_HEADS", "NUM_HEADS", "GROUP",
@@ -115,13 +119,14 @@ def attend_paged(head_dim, dtype):
     layer(*inputs.heads(layer, 3), batch)
 
 
-def run_everything():
-    for shape in SHAPES:
+def run_everything(shapes):
+    for shape in shapes:
         train(serve(shape))
     run_what_no_published_shape_does()
 
 
 def run_tightest():
+    """The few launches that come nearest to 64 KiB of shared memory."""
     attend_paged(256, torch.bfloat16)
     for dtype in (torch.bfloat16, torch.float32):
         x, log_masses = torch.zeros(1, 64, 2, 256, device=META, dtype=dtype), torch.zeros(1, 64, 2, device=META)
@@ -144,37 +149,45 @@ def pretend_to_have(gpu, launcher_cls):
     triton.runtime.driver.set_active(SimpleNamespace(**current, launcher_cls=launcher_cls))
 
 
-def main(name, every_size=False, tightest=False):
+def footprint(args, options):
+    """A rough guess at a launch's shared memory, good enough to choose the likeliest to exceed it."""
+    tiles = [size for name, size in options.items() if name.endswith("TILE") or name == "LINES"]
+    return math.prod(tiles) * options.get("num_stages", 1) * args[0].dtype.itemsize
+
+
+def main(name, every_shape=False, every_size=False):
     platform, gpu, cards = TARGETS[name]
     pretend_to_have(gpu, launcher_cls=lambda *_: None)
     if gpu is None:
         kernel_set._TARGETS_INTEL, kernel_set._build_failure = True, [None]
     torch.is_autocast_enabled = lambda _: False  # It refuses the meta device.
+    is_sampled, is_turing = not (every_shape or every_size), name == "sm_75"
     launches, seen, limits = [], set(), {}
 
-    def compile_only(kernel, grid):
-        def call(*args, **options):
-            name = kernel.fn.__name__
-            traits = [(name, repr(trait)) for trait in traits_of(args, options, every_size)]
-            if not seen.issuperset(traits):
-                needs = {"kernel": name, "options": sorted(options.keys() - set(kernel.arg_names))}
-                if gpu is not None:
-                    built = kernel.warmup(*args, grid=grid, **options).metadata
-                    needs |= {"shared": built.shared, "threads": built.num_warps * gpu.warp_size}
-                launches.append((traits[0], needs | {"constants": repr(options)}))
-                seen.update(traits)
-            limits[traits[0]] = target.target_of(META).shared_memory  # The smallest card comes last.
+    def note(kernel, grid, *args, **options):
+        traits = [(kernel.fn.__name__, repr(trait)) for trait in traits_of(args, options, every_size)]
+        if not seen.issuperset(traits):
+            launches.append((footprint(args, options), kernel, grid, args, options, traits[0]))
+            seen.update(traits)
+        limits[traits[0]] = target.target_of(META).shared_memory  # The smallest card comes last.
 
-        return call
-
-    triton.JITFunction.__getitem__ = compile_only
-    for card in cards:
+    triton.JITFunction.__getitem__ = lambda kernel, grid: partial(note, kernel, grid)
+    for card in cards[-1:] if is_sampled else cards:
         target._detect = lambda _, card=card: card
         target.target_of.cache_clear()
         with use_platform(posing_as(platform, "meta")), strict(), torch.no_grad():
-            (run_tightest if tightest else run_everything)()
-    print(json.dumps([needs | {"shared_limit": limits[tiling]} for tiling, needs in launches]))
+            run_tightest() if is_turing else run_everything(SAMPLED_SHAPES if is_sampled else SHAPES)
+
+    report, compiled = [], set()
+    for _, kernel, grid, args, options, tiling in sorted(launches, key=lambda launch: -launch[0]):
+        needs = {"kernel": kernel.fn.__name__, "options": sorted(options.keys() - set(kernel.arg_names))}
+        if gpu is not None and not (is_sampled and kernel in compiled):
+            built = kernel.warmup(*args, grid=grid, **options).metadata
+            needs |= {"shared": built.shared, "threads": built.num_warps * gpu.warp_size}
+            compiled.add(kernel)
+        report.append(needs | {"constants": repr(options), "shared_limit": limits[tiling]})
+    print(json.dumps(report))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], "--every-size" in sys.argv, "--tightest" in sys.argv)
+    main(sys.argv[1], "--every-shape" in sys.argv, "--every-size" in sys.argv)

@@ -17,6 +17,7 @@ from modelzoo.conformance.layer_cases import LAYER_CASES
 from modelzoo.platforms import overrides, strict, use_platform
 from tests.families import MOE_FAMILIES, fields_of
 from tests.platforms.vendors import torch_npu_stand_in as stand_in
+from tests.processes import forked_python
 from tests.support import (
     DEVICE,
     ROOT,
@@ -124,8 +125,7 @@ def test_calls_fit_the_real_schemas_and_no_layer_waits_or_leaves_the_device(rele
     wanted = ["--only-binary=:all:", "--platform=manylinux_2_28_x86_64", "--python-version=3.11"]
     download = [sys.executable, "-m", "pip", "download", "--no-deps", *wanted, f"torch-npu=={release}"]
     subprocess.run(download, cwd=tmp_path, check=True, capture_output=True)
-    command = [sys.executable, "-m", "tests.platforms.vendors.real_schemas", *tmp_path.glob("*.whl")]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    result = forked_python("-m", "tests.platforms.vendors.real_schemas", *tmp_path.glob("*.whl"), cwd=ROOT)
     assert result.returncode == 0, result.stderr[-3000:]
     report = json.loads(result.stdout)
     assert report["checked"] == stand_in.OPERATORS

@@ -11,7 +11,8 @@ from modelzoo.layers import FallbackError, Linear, RMSNorm, SiluAndMul, kernel
 from modelzoo.platforms import LayerKernel, strict, use_platform
 from modelzoo.platforms.builtin import CpuPlatform
 from tests.families import tiny_model
-from tests.support import ROOT, assert_close, install_stub, native, run_python
+from tests.processes import forked_python
+from tests.support import ROOT, assert_close, install_stub, native
 
 X = torch.ones(2, 4)
 SUPPLIED = "the platform's kernel"
@@ -94,7 +95,8 @@ def test_the_example_is_found_by_its_entry_point_and_passes_the_check(tmp_path):
     example = ROOT / "examples" / "platform_plugin"
     ((group, entries),) = tomllib.loads((example / "pyproject.toml").read_text())["project"]["entry-points"].items()
     install_stub(tmp_path, "\n".join([f"[{group}]", *map(" = ".join, entries.items())]))
-    result = run_python(
+    result = forked_python(
+        "-c",
         f"import sys; sys.path.append({str(example)!r}); from modelzoo.cli import main\n"
         "sys.exit(main(['check', '--dtype', 'float32', 'rmsnorm', 'silu', 'llama, engine']))",
         path=tmp_path,
