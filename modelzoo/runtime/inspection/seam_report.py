@@ -54,6 +54,8 @@ def _reports(log: list[Seam], names: dict[Any, str], served: nn.Module) -> dict[
             continue  # A branch only hands its norm and its residual on to its projections.
         report = reports.setdefault(name_of(host), SeamReport())
         if obstacle is not None:
+            if isinstance(host, Branch) and name_of(host) not in unfused:
+                report.joined = ["its own layers"]
             report.obstacle = report.obstacle or f"{'it' if host is guest else name_of(guest)} {obstacle}"
         elif guest is not host and (short := name_of(guest).rpartition(".")[2]) not in report.joined:
             report.joined.append(short)

@@ -396,3 +396,11 @@ def test_modules_that_do_not_fit_together_are_an_error_with_no_prefill_to_find_i
     spoil(model.model.layers[0])
     with pytest.raises(ValueError, match=message):
         Engine(model.to(DEVICE)).generate([1], max_new_tokens=1)
+
+
+def test_explain_does_not_call_a_branch_unfused_for_its_norm():
+    model = tiny_model()
+    model.model.layers[1].input_layernorm.register_forward_hook(lambda *_: None)
+    assert str(modelzoo.explain(model).seams["model.layers.1.self_attn"]) == (
+        "fused only with its own layers, because model.layers.1.input_layernorm has a hook"
+    )
