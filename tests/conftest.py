@@ -58,6 +58,10 @@ def pytest_collection_modifyitems(items):
     gc.freeze()  # No collection need walk through the imported modules again.
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton's bindings would report what is frozen as leaked.
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

@@ -1,7 +1,5 @@
-"""Run by each process that the tests start. Collecting garbage is a third of the time that imports and exits take."""
+"""Run by each process that the tests start. Collecting garbage is a third of the time that imports take."""
 
-import atexit
 import gc
 
 gc.set_threshold(100_000)
-atexit.register(gc.freeze)
