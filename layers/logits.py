@@ -163,8 +163,9 @@ def is_repeatable(processor: LogitsProcessor, head: Any) -> bool:
     """
     if not isinstance(head, nn.Linear) or getattr(head, "summing_group", None) or override() or is_transformed():
         return False
-    modules = (head, processor, processor.logprobs) if isinstance(processor, LogitsProcessor) else ()
-    return bool(modules) and all(why_changed(module) is None for module in modules)
+    if not isinstance(processor, LogitsProcessor):
+        return False
+    return all(why_changed(module) is None for module in (head, processor, processor.logprobs))
 
 
 def _bound(head: Any) -> Head:
