@@ -26,6 +26,8 @@ RELEASED = {
 
 @pytest.mark.parametrize("module", RELEASED)
 def test_every_name_imports(module):
+    if module == "modelzoo.evaluation":
+        pytest.importorskip("lm_eval")
     assert all(resolve_name(f"{module}:{name}") is not None for name in RELEASED[module].split())
 
 

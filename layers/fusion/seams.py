@@ -46,7 +46,7 @@ def project(
     if ending is None or not is_gate_plain or (group is not None and not ending.only_adds):
         y = _matmul(fusion, linear, group, Epilogue(), *operands)
         return _finished(y if group is None else sum_into(y, group), activation, soft_cap, opening, residual)
-    width = len(operands[1]) // (1 + ending.gated)
+    width = operands[1].shape[0] // (1 + ending.gated)
     residual, left_over = absorbed_residual(fusion, linear, residual, x, width)
     ending = ending._replace(gate=opening, unrounded=unrounded and fusion.sealed is not None)
     if group is None:
@@ -120,7 +120,7 @@ def absorbed_residual(
         return None, None
     if fusion.rows is not None and len(residual) != len(x):
         residual = fusion.own_stream = residual[fusion.rows]
-    fits = fusion.takes(residual) and residual.dtype == x.dtype and residual.shape == (len(x), width)
+    fits = fusion.takes(residual) and residual.dtype == x.dtype and residual.shape == (x.shape[0], width)
     fusion.note(host, "the residual", None if fits else "differs from the branch in dtype or shape")
     return (residual, None) if fits else (None, residual)
 
@@ -164,7 +164,7 @@ def _misfit(fusion: Fusion, x: Any) -> str | None:
 def _takes_linear(fusion: Fusion, linear: Any, x: Tensor) -> bool:
     if not fusion.joins(linear, linear, nn.Linear, _misfit(fusion, x)):
         return False
-    return linear.weight.dtype == x.dtype and linear.weight.ndim == 2
+    return (weight := linear.weight).dtype == x.dtype and weight.ndim == 2
 
 
 def _ending(fusion: Fusion, linear: Any, activation: Any, soft_cap: float | None) -> Epilogue | None:

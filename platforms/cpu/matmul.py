@@ -123,7 +123,7 @@ def matmul(
     if norm is not None:
         x, norm = norm_for_matmuls(x, norm)
     rows, inputs = x.shape
-    if routing is None and not switches.batch_invariant and is_tall(rows, inputs, len(weight), weight.dtype):
+    if routing is None and not switches.batch_invariant and is_tall(rows, inputs, weight.shape[0], weight.dtype):
         return tall_matmul(x, weight, bias, epilogue)
     if routing is None and rows > cached_rows(inputs):
         assert epilogue.is_empty

@@ -33,11 +33,14 @@ def is_tall(rows: int, inputs: int, lines: int, dtype: torch.dtype) -> bool:
 
 
 def tall_matmul(x: Tensor, weight: Tensor, bias: Tensor | None, epilogue: Epilogue) -> Tensor:
+    shape, residual = (x.shape[0], weight.shape[0]), epilogue.residual
     if not has_matmul_for(weight.dtype):
         values = outer_product(x, weight)
     elif bias is not None and bias.dtype == weight.dtype:
-        values, bias = torch.addmm(bias, x, weight.T, out=empty(x, (len(x), len(weight)))), None
+        values, bias = torch.addmm(bias, x, weight.T, out=empty(x, shape)), None
+    elif bias is None and residual is not None and epilogue.consumes_residual and epilogue.only_adds:
+        return residual.addmm_(x, weight.T)
     else:
-        values = torch.mm(x, weight.T, out=empty(x, (len(x), len(weight))))
+        values = torch.mm(x, weight.T, out=empty(x, shape))
     is_done = values.dtype == x.dtype and bias is None and epilogue.is_empty
     return values if is_done else finished(values, epilogue, bias, x.dtype)

@@ -86,7 +86,7 @@ def test_no_step_runs_after_a_stop(replays):
 
 def test_a_graphs_memory_does_not_grow_with_depth_and_leaves_with_its_engine():
     def blocks():
-        return sum(len(each._blocks) for each in gc.get_objects() if type(each) is Pool)
+        return sum(each.size for each in gc.get_objects() if type(each) is Pool)
 
     gc.collect()
     before, counts = blocks(), []
