@@ -47,7 +47,8 @@ def test_the_code_runs(page, tmp_path, monkeypatch, capsys, request, two_layers,
     monkeypatch.setattr(sys, "path", list(sys.path))
     namespace = {"__name__": "__main__"}
     shown = re.findall("^They first part .*", page.read_text(), re.MULTILINE)
-    for language, code in blocks_of(page, SMOLLM2 if shown or page.name in ("README.md", "checkpoints.md") else two_layers):
+    is_whole = shown or page.name in ("README.md", "checkpoints.md")
+    for language, code in blocks_of(page, SMOLLM2 if is_whole else two_layers):
         if file := re.match(r"# (\S+\.\w+)\n", code):
             Path(file[1]).write_text(code)
         elif code.startswith(f"# {TORCHRUN}"):

@@ -43,6 +43,11 @@ def test_every_family(replays, family, options):
     assert replays
 
 
+def test_a_batch_that_takes_pytorchs_products(replays):
+    assert_same_without_graphs(tiny_model(), random_prompts(*[2] * 32), max_new_tokens=6)
+    assert replays
+
+
 def test_angles_that_depend_on_the_length(replays):
     assert_same_without_graphs(tiny_model(rope_scaling=ROPE_SCHEMES["longrope"]), random_prompts(25), max_new_tokens=20)
     assert replays
