@@ -1,3 +1,4 @@
+import atexit
 import functools
 import gc
 import os
@@ -56,10 +57,7 @@ def pytest_collection_modifyitems(items):
         if "gpu" in item.keywords and not ON_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
     gc.freeze()  # No collection need walk through the imported modules again.
-
-
-def pytest_unconfigure():
-    gc.unfreeze()  # Triton's bindings would report what is frozen as leaked.
+    atexit.register(gc.unfreeze)  # Triton's bindings would report what is frozen as leaked.
 
 
 @pytest.fixture(autouse=True)

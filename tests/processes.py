@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 import runpy
 import sys
 import tempfile
@@ -10,7 +11,7 @@ from subprocess import CompletedProcess
 
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # The usual check would keep a forked process from using CUDA.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["modelzoo.runtime", "modelzoo.platforms.cpu.kernels", "peft", "pytest"])
+CONTEXT.set_forkserver_preload(["tests.startup.warm"])
 
 
 def forked_python(*arguments, cwd=".", path=None, **environment):
@@ -27,10 +28,13 @@ def forked_python(*arguments, cwd=".", path=None, **environment):
 def as_python(arguments, cwd, paths, environment, files):
     for descriptor, file in enumerate(files, 1):
         os.dup2(os.open(file, os.O_WRONLY | os.O_CREAT), descriptor)
+    # Triton's own functions are interpreted or compiled from their definition on.
+    is_switched = environment.get("TRITON_INTERPRET") != os.environ.get("TRITON_INTERPRET")
+    again = re.compile(r"(modelzoo|triton(?!\._C))\b" if is_switched else r"modelzoo\b")
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(cwd)
-    for name in [name for name in sys.modules if name.partition(".")[0] == "modelzoo"]:
+    for name in list(filter(again.match, sys.modules)):
         del sys.modules[name]
     first, *rest = arguments
     sys.path[:0] = [os.getcwd() if first in ("-c", "-m") else str(Path(first).parent), *paths]

@@ -18,9 +18,18 @@ from modelzoo.evaluation import ModelzooLM
 from tests.support import DEVICE, SMOLLM2, TINY
 
 
+def back_ends_of(source):
+    return [kind(pretrained=source, dtype="float32", device=DEVICE.type) for kind in (ModelzooLM, HFLM)]
+
+
 @pytest.fixture(scope="module")
 def back_ends():
-    return [kind(pretrained=SMOLLM2, dtype="float32", device=DEVICE.type) for kind in (ModelzooLM, HFLM)]
+    return back_ends_of(SMOLLM2)
+
+
+@pytest.fixture(scope="module")
+def shallow_back_ends(two_layers):
+    return back_ends_of(two_layers)
 
 
 @pytest.fixture
@@ -51,7 +60,8 @@ def requests(*arguments):
     ],
     ids=str,
 )
-def test_a_task(back_ends, only_local_tasks, task, options):
+def test_a_task(request, only_local_tasks, task, options):
+    back_ends = request.getfixturevalue("back_ends" if task == "generation" else "shallow_back_ends")
     ours, theirs = (run_task(each, task, 3, **options)["samples"][task] for each in back_ends)
     assert len(ours) == 3
     for field in ("arguments", "resps", "acc", "exact_match"):

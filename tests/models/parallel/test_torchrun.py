@@ -6,6 +6,7 @@ import re
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -39,8 +40,14 @@ def launchers(arguments, machines=1, stdin="", forked=False):
     if forked:
         script = find_spec(f"{arguments[1]}.__main__").origin if arguments[0] == "-m" else Path(arguments[0]).resolve()
         arguments = "--start-method=fork", "--run-path", script, *arguments[2 if arguments[0] == "-m" else 1 :]
-        result = forked_python(*command[1:], *arguments, **environment)
-        return result.returncode, result.stdout, result.stderr
+
+        def launch(node):
+            result = forked_python(*command[1:], f"--node-rank={node}", *arguments, **environment)
+            return result.returncode, result.stdout, result.stderr
+
+        with ThreadPoolExecutor(machines) as pool:
+            statuses, out, errors = zip(*pool.map(launch, range(machines)), strict=True)
+        return max(statuses), "".join(out), "".join(errors)
     environment = os.environ | environment
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     processes = [
@@ -70,13 +77,14 @@ def test_one_rank_reads_standard_input_and_one_prints(settings, capsys):
 
 def test_two_machines_write_one_file_and_never_overwrite_it(settings, tmp_path):
     arguments = ["score", *settings, "--prompt", "First", "--prompt", "Second", "--output"]
-    status, out, errors = launchers(["-m", "modelzoo", *arguments, tmp_path / "split", "model.tensor_parallel=2"], 2)
+    command = ["-m", "modelzoo", *arguments, tmp_path / "split"]
+    status, out, errors = launchers([*command, "model.tensor_parallel=2"], 2, forked=True)
     assert (status, out) == (0, ""), errors
     assert main([*arguments, str(tmp_path / "whole")]) == 0
     split, whole = ([json.loads(line)["total"] for line in (tmp_path / name).open()] for name in ("split", "whole"))
     assert split == pytest.approx(whole, abs=1e-4)
 
-    status, _, errors = launchers(["-m", "modelzoo", *arguments, tmp_path / "split"], 2)
+    status, _, errors = launchers(command, 2, forked=True)
     assert status and len(re.findall("modelzoo: error: .* already exists", errors)) == 2
 
 

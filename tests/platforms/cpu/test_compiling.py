@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from modelzoo.platforms.cpu import launch, vectors
+from tests.processes import forked_python
 
 NORM = "import torch; from modelzoo.layers import Gemma3RMSNorm as N; print(N(4).requires_grad_(False)(torch.ones(4)))"
 
@@ -81,7 +82,7 @@ def test_nothing_is_announced_once_a_kernel_has_run(start_anew, tmp_path, caplog
 
 def test_with_nowhere_to_keep_them_the_kernels_still_run():
     nowhere = "from numba.core import caching; caching.CacheImpl._locator_classes = []; "
-    assert "1.0000" in python("-c", nowhere + NORM).stdout
+    assert "1.0000" in forked_python("-c", nowhere + NORM).stdout
 
 
 def test_numba_is_not_imported_until_a_kernel_runs():

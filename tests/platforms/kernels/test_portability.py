@@ -1,23 +1,20 @@
 import json
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 import modelzoo.platforms.triton
+from tests.processes import forked_python
 from tests.support import ROOT
 
 
 @pytest.fixture
 def launches(request, target):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    environment |= {"TRITON_DISABLE_LINE_INFO": "1", "DISABLE_PTXAS_OPT": "1"}  # Neither changes what a kernel needs.
-    command = [sys.executable, "-m", "tests.platforms.kernels.compile_ahead", target]
+    unoptimised = {"TRITON_DISABLE_LINE_INFO": "1", "DISABLE_PTXAS_OPT": "1"}  # Neither changes what a kernel needs.
+    command = ["-m", "tests.platforms.kernels.compile_ahead", target]
     command += ["--every-shape"] if request.config.getoption("--every-shape") else []
-    result = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
+    result = forked_python(*command, cwd=ROOT, TRITON_INTERPRET="0", **unoptimised)
     assert result.returncode == 0, result.stderr[-3000:]
     return json.loads(result.stdout)
 
