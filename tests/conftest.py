@@ -23,6 +23,8 @@ if not torch.cuda.is_available():
         speed_up()
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # Loading a local data set would call home.
 os.environ["OMP_WAIT_POLICY"] = "passive"  # For the workers: one's idle threads would spin on another's core.
+if hasattr(os, "SCHED_BATCH"):  # Otherwise gloo's thread preempts the holder of a lock, and then spins on it.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"  # For the processes that tests start.
