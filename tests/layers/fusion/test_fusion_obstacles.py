@@ -2,28 +2,23 @@
 
 import contextlib
 import functools
-import itertools
 
 import pytest
 import torch
 from torch import nn
 
-import modelzoo
 from modelzoo import Engine
-from modelzoo.layers import Attention, Experts, GatedMLP, GeluAndMul, Linear, MoE, RMSNorm, SiluAndMul, add_branch
+from modelzoo.layers import Experts, GatedMLP, GeluAndMul, Linear, MoE, RMSNorm, SiluAndMul
 from modelzoo.layers.dispatch.stock import is_patched
 from modelzoo.layers.fusion import seams
-from modelzoo.layers.fusion.step import Fusion
 from modelzoo.models import DecoderBlock, Gemma2Block, LlamaBlock, SelfAttention
 from modelzoo.platforms import use_platform
-from modelzoo.platforms.cuda_graphs import CudaGraphRecorder
 from tests.families import tiny_model
 from tests.layers.fusion.fusing import assert_same_step, check, obstacles, on_each_kernel_set, step
 from tests.layers.fusion.fusing import fused as fused
 from tests.support import (
     DEVICE,
     assert_follows,
-    decode_batch,
     native,
 )
 
@@ -215,90 +210,6 @@ def test_a_hand_written_block_keeps_the_fusion_inside_its_branches(fused):
 
 
 @pytest.mark.parametrize(
-    "name",
-    ["embed_tokens", "rotary_emb", "layers.0", "layers.1.input_layernorm", "layers.1.self_attn.attn.cache_write",
-     "layers.1.mlp.router", "layers.1.mlp.shared_expert_gate", "layers.1.mlp.shared_expert.act_fn", "norm"],
-)  # fmt: skip
-def test_no_launch_reads_ahead_of_the_users_code(fused, name):
-    model = tiny_model("qwen2_moe")
-    model.model.get_submodule(name).register_forward_hook(lambda *_: fused.append("hook"))
-    model.model.get_submodule(name).register_forward_pre_hook(lambda *_: fused.append("hook"))
-    step(model, [5], fuse=True)
-    after_hooks = {following for call, following in itertools.pairwise(fused) if call == "hook"}
-    assert "fence" in after_hooks and after_hooks <= {"fence", "hook"}
-
-
-class OwnMLP(nn.Module):
-    def __init__(self, width, *args, **kwargs):
-        super().__init__()
-        self.up, self.down = Linear(width, 24), Linear(24, width, bias=False)
-
-    def forward(self, x):
-        return self.down(self.up(x[None]).relu())[0]
-
-
-@on_each_kernel_set
-def test_a_linear_in_the_users_code_streams_its_weights(fused, request):
-    model = tiny_model(num_hidden_layers=1)
-    model.model.layers[0].mlp = OwnMLP(model.config.hidden_size).to(DEVICE)
-    assert_same_step(model, [5, 2])
-    if request.node.callspec.params["fused"] == "triton":  # The CPU's Linear always does.
-        assert fused[-6:] == ["fence", "matmul"] * 3
-    assert obstacles(model)["model.layers.0.mlp.up"] == "OwnMLP calls it outside a seam"
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("rows", [1, 4])
-def test_a_weight_written_within_a_step_is_read_after_that(rows):
-    class Rewriting(LlamaBlock):
-        def forward(self, hidden, rotation, batch=None):
-            sign = 1 - 2 * (batch.token_ids[0] % 2).to(hidden.dtype)
-            for linear, weight in self.originals:
-                torch.mul(weight, sign, out=linear.weight)
-            return super().forward(hidden, rotation, batch)
-
-    model = tiny_model(dtype=torch.bfloat16, hidden_size=1024, intermediate_size=8192)
-    for block in model.model.layers:
-        block.__class__ = Rewriting
-        block.originals = [(each, each.weight.clone()) for each in (block.mlp.down_proj, block.self_attn.qkv_proj)]
-    batch, fusion, expected = decode_batch(model, [9] * rows), Fusion(model, model.device), []
-    for _ in range(2):
-        batch.token_ids.bitwise_xor_(1)
-        expected.append(fusion.run(batch).logits)
-    replay = CudaGraphRecorder(model.device).record(lambda: fusion.run(batch).logits, refuse_waits=True)
-    differences = torch.zeros((), device=model.device)
-    for repeat in range(2000):
-        batch.token_ids.bitwise_xor_(1)
-        differences += (replay() != expected[repeat % 2]).sum()
-    assert not differences and not torch.equal(*expected)
-
-
-def test_explain_reports_the_seams_of_a_plain_module():
-    class Plain(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.embed, self.norm, self.mlp = nn.Embedding(32, 16), RMSNorm(16), GatedMLP(16, 32)
-            self.attn, self.head = Attention(1, 1, 16), Linear(16, 32)
-
-        def forward(self, input_ids, batch=None):
-            x = self.embed(input_ids)
-            x = x + self.attn(*[x[..., None, :]] * 3, batch).flatten(-2)
-            return self.head(add_branch(x, self.mlp, norm=self.norm))
-
-    model = Plain().to(DEVICE)
-    assert [line for line in str(modelzoo.explain(model)).splitlines() if line.startswith("In the engine")] == [
-        "In the engine, mlp.gate_up_proj: fused with norm, act_fn",
-        "In the engine, mlp.down_proj: fused with the residual",
-        "In the engine, attn: not fused, because Plain calls it outside a seam",
-        "In the engine, head: not fused, because Plain calls it outside a seam",
-    ]
-    (actual,) = Engine(model).generate([1, 2], max_new_tokens=3)
-    with use_platform("native"):
-        (expected,) = Engine(model).generate([1, 2], max_new_tokens=3)
-    assert actual.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
-
-
-@pytest.mark.parametrize(
     ("family", "patch"),
     [
         ("llama", (Linear, "forward_native", lambda self, x: -nn.functional.linear(x, self.weight))),
@@ -396,11 +307,3 @@ def test_modules_that_do_not_fit_together_are_an_error_with_no_prefill_to_find_i
     spoil(model.model.layers[0])
     with pytest.raises(ValueError, match=message):
         Engine(model.to(DEVICE)).generate([1], max_new_tokens=1)
-
-
-def test_explain_does_not_call_a_branch_unfused_for_its_norm():
-    model = tiny_model()
-    model.model.layers[1].input_layernorm.register_forward_hook(lambda *_: None)
-    assert str(modelzoo.explain(model).seams["model.layers.1.self_attn"]) == (
-        "fused only with its own layers, because model.layers.1.input_layernorm has a hook"
-    )

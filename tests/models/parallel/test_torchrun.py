@@ -28,38 +28,29 @@ def launchers(arguments, machines=1, stdin="", forked=False):
     """
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        f"--nnodes={machines}",
-        f"--nproc-per-node={2 // machines}",
-    ]
-    command += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    torchrun = ["-m", "torch.distributed.run", f"--nnodes={machines}", f"--nproc-per-node={2 // machines}"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
     environment = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
     if forked:
         script = find_spec(f"{arguments[1]}.__main__").origin if arguments[0] == "-m" else Path(arguments[0]).resolve()
         arguments = "--start-method=fork", "--run-path", script, *arguments[2 if arguments[0] == "-m" else 1 :]
 
-        def launch(node):
-            result = forked_python(*command[1:], f"--node-rank={node}", *arguments, **environment)
+    def launch(node):
+        command = [*torchrun, f"--node-rank={node}", *map(str, arguments)]
+        if forked:
+            result = forked_python(*command, **environment)
             return result.returncode, result.stdout, result.stderr
-
-        with ThreadPoolExecutor(machines) as pool:
-            statuses, out, errors = zip(*pool.map(launch, range(machines)), strict=True)
-        return max(statuses), "".join(out), "".join(errors)
-    environment = os.environ | environment
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    processes = [
-        subprocess.Popen([*command, f"--node-rank={node}", *map(str, arguments)], env=environment, text=True, **pipes)
-        for node in range(machines)
-    ]
-    try:
-        out, errors = zip(*(process.communicate(stdin, timeout=300) for process in processes), strict=True)
-    finally:
-        for process in processes:
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        process = subprocess.Popen([sys.executable, *command], env=os.environ | environment, text=True, **pipes)
+        try:
+            out, errors = process.communicate(stdin, timeout=300)
+        finally:
             process.terminate()
-    return max(process.returncode for process in processes), "".join(out), "".join(errors)
+        return process.returncode, out, errors
+
+    with ThreadPoolExecutor(machines) as pool:
+        statuses, out, errors = zip(*pool.map(launch, range(machines)), strict=True)
+    return max(statuses), "".join(out), "".join(errors)
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ import modelzoo.configs
 from modelzoo.cli import main
 from modelzoo.conformance.families import FAMILY_OPTIONS
 from tests.processes import forked_python
+from tests.release.test_docs import blocks_of
 from tests.support import (
     DEVICE,
     ROOT,
@@ -25,7 +26,6 @@ from tests.support import (
     random_prompts,
     reference,
 )
-from tests.test_docs import blocks_of
 
 EXAMPLES = ROOT / "examples"
 PRESETS = sorted(file.stem for file in (Path(modelzoo.configs.__file__).parent / "model").glob("*.yaml"))
