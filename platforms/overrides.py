@@ -41,7 +41,7 @@ def override() -> str | None:
 
 def function_modes() -> list[TorchFunctionMode]:
     """The user's, outermost first."""
-    return [mode for mode in _get_current_function_mode_stack() if type(mode).__module__ not in _HEEDED_MODES]
+    return [mode for mode in _get_current_function_mode_stack() if not _is_heeded(mode)]
 
 
 @contextmanager
@@ -49,10 +49,14 @@ def only_modes(modes: Sequence[TorchFunctionMode] = ()) -> Iterator[None]:
     """Within the block, these are the user's function modes."""
     before = _get_current_function_mode_stack()
     try:
-        _set_modes([*(mode for mode in before if type(mode).__module__ in _HEEDED_MODES), *modes])
+        _set_modes([*filter(_is_heeded, before), *modes])
         yield
     finally:
         _set_modes(before)
+
+
+def _is_heeded(mode: TorchFunctionMode) -> bool:
+    return type(mode).__module__ in _HEEDED_MODES or getattr(mode, "only_watches", False)
 
 
 def _set_modes(modes: Sequence[TorchFunctionMode]) -> None:

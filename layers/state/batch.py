@@ -83,6 +83,7 @@ class RaggedBatch:
         self.max_length = max_length
         #: Set while a graph is recorded, when reading a host value is an error: the graph would freeze it.
         self.capturing = False
+        self.host_reads = 0
         self._groups = len(cache.windows)
         fields_size = self._fields_size(max_tokens, max_sequences)
         table_shape = (self._groups, _aligned(max_sequences), math.ceil(max_length / cache.block_size))
@@ -168,6 +169,7 @@ class RaggedBatch:
     def sequences(self) -> list[SequenceSpan]:
         if self.capturing:
             raise RuntimeError("it reads the batch's lengths on the host, which a graph would freeze")
+        self.host_reads += 1
         return self._sequences
 
     @property

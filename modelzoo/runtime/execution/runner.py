@@ -1,6 +1,7 @@
 """Running the model on a scheduled step."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from modelzoo.runtime import protocol
 from modelzoo.runtime.execution.advance import Advance, read_report, report_of
 from modelzoo.runtime.execution.graphs import DecodeGraphs
 from modelzoo.runtime.execution.sampler import Sampler
+from modelzoo.runtime.hooks.watch import HookWatch
 from modelzoo.runtime.inspection.model_info import ModelInfo
 from modelzoo.runtime.rank_group import RankGroup
 from modelzoo.runtime.requests.options import SamplingParams
@@ -75,7 +77,7 @@ class Runner:
         self.graphs = DecodeGraphs(ranks)
         self._ranks = ranks
         self._advance = Advance()
-        self._fusion: tuple[ModelInfo, Fusion] | None = None
+        self._fusion: tuple[ModelInfo, Fusion, HookWatch] | None = None
         self._last_step: Step | None
         self._limits = (limits.max_batch_tokens, min(limits.max_batch_sequences, limits.max_batch_tokens))
         self.reset(_MIN_TABLE_TOKENS)
@@ -84,6 +86,8 @@ class Runner:
         if max_length > self.batch.max_length:
             self.reset(1 << (max_length - 1).bit_length())
         self.graphs.start_call(info)
+        if self._fusion is not None:
+            self._fusion[2].start_call()
         self._info, self._switches, self._last_step = info, info.switches(), None
 
     def is_set_for(self, info: ModelInfo) -> bool:
@@ -131,7 +135,8 @@ class Runner:
     def token_logprobs(self, chunks: Sequence[Chunk], rows: Sequence[int], targets: Sequence[int]) -> Download:
         """Queue a step, for the log-probabilities that these rows give to `targets`, and whether those are greedy."""
         self._fill(chunks, None, all_logits=True)
-        scored = protocol.token_logprobs(self._forward(), self.batch, self.upload(rows), self.upload(targets))
+        with self._forward() as output:
+            scored = protocol.token_logprobs(output, self.batch, self.upload(rows), self.upload(targets))
         return Download(scored, self._ranks)
 
     def _padding(self, chunks: Sequence[Chunk], last: Step | None) -> _Padding | None:
@@ -203,13 +208,18 @@ class Runner:
 
     def _choose(self, rows: int, params: SamplingParams) -> tuple[Tensor, Tensor]:
         batch = self.batch
-        logits = protocol.next_token_logits(self._forward(), batch)[:rows]
+        with self._forward() as output:
+            logits = protocol.next_token_logits(output, batch)[:rows]
         positions = batch.last_tokens(batch.positions) if params.temperature else batch.positions
         return self._sampler.choose(logits, positions[:rows], params)
 
-    def _forward(self) -> Any:
+    @contextmanager
+    def _forward(self) -> Iterator[Any]:
+        """The model's output, whose head may still have to run."""
         info = self._info
         if self._fusion is None or (self._fusion[0], self._fusion[1].platform) != (info, platform_for(info.device)):
-            self._fusion = info, Fusion(self.model, info.device)
+            self._fusion = info, Fusion(self.model, info.device), HookWatch(self.model)
         self.pool.cache.start_pass()
-        return self._fusion[1].run(self.batch, returns_only_logits=isinstance(self.model, CausalLM))
+        _, fusion, hooks = self._fusion
+        with hooks.during(self.batch):
+            yield fusion.run(self.batch, returns_only_logits=isinstance(self.model, CausalLM))

@@ -251,7 +251,7 @@ class _Pass:
         source = source.movedim(axis, 0)[self._positions]
         target = target.movedim(axis, 0)[self._start : self._start + len(source)]
         if author is not None:
-            self._errors.append((key, author, _worst_row_error(target, source), self._tolerance(ours)))
+            self._errors.append((key, author, row_errors(target, source).max(), self._tolerance(ours)))
         target.copy_(source)
         return replaced
 
@@ -272,11 +272,11 @@ def _step(batch: RaggedBatch, sequences: list[tuple[list[int], int]], prompt_len
     return batch.token_ids, batch
 
 
-def _worst_row_error(ours: Tensor, theirs: Tensor) -> Tensor:
-    """Masked logits, which are infinite, count as zeros."""
+def row_errors(ours: Tensor, theirs: Tensor) -> Tensor:
+    """Relative to each row's length. Masked logits, which are infinite, count as zeros."""
     ours, theirs = (each.reshape(len(each), -1).float().nan_to_num(0, 0, 0) for each in (ours, theirs))
     lengths = torch.maximum(ours.norm(dim=1), theirs.norm(dim=1))
-    return ((ours - theirs).norm(dim=1) / lengths.clamp(min=1e-30)).max()
+    return (ours - theirs).norm(dim=1) / lengths.clamp(min=1e-30)
 
 
 def _saved(tensors: list[Tensor]) -> list[tuple[Tensor, Tensor]]:

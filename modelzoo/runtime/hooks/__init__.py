@@ -1,0 +1,1 @@
+"""The user's forward hooks, within a step."""
