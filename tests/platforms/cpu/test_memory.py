@@ -1,5 +1,6 @@
 """The kernels keep their own scratch memory, and leave the process's allocator alone."""
 
+import os
 import platform
 
 import pytest
@@ -27,7 +28,9 @@ def test_large_results_that_are_kept_stay_apart():
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it asks glibc")
-def test_the_allocator_maps_a_large_block_by_itself_as_before():
+def test_the_allocator_maps_a_large_block_by_itself_as_before(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("MALLOC_")]:
+        monkeypatch.delenv(name)
     code = """
 import ctypes, numba, torch
 libc = ctypes.CDLL(None)
