@@ -49,8 +49,10 @@ class Platform:
     asynchronous = True
     #: Built with a device, where the platform can record graphs.
     graph_recorder: type[GraphRecorder] | None = None
-    #: Whether a recording is sure to notice everything that a subclass does with a tensor.
-    records_user_code = True
+    #: Whether a recording notices work on a tensor's memory that passes PyTorch and the library by.
+    records_any_kernel = True
+    #: Whether `torch.compile` makes the user's small layers faster there.
+    compiles_user_code = False
     #: Whether a replay only queues its work. If so, the host runs a step ahead, and a spare row costs next to nothing.
     queues_replays = True
     #: Whether PyTorch's GELU is the exact one there unless it is asked to approximate.
@@ -83,6 +85,10 @@ class Platform:
             return 1 << (rows - 1).bit_length()
         multiple = 16 if rows <= 128 else 32
         return -(-rows // multiple) * multiple
+
+    def graph_tokens(self, tokens: int) -> int | None:
+        """The same for a step with a prompt. Its attention must go by `RaggedBatch.shape`."""
+        return None
 
     def is_recording(self) -> bool:
         """Whether work is being recorded into a graph instead of run."""

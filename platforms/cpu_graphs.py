@@ -1,6 +1,7 @@
 """A decode step as a list of launches, which compiled code replays with no Python between them."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -11,9 +12,12 @@ from torch.utils._pytree import tree_leaves
 
 from modelzoo.platforms.cpu import recording
 from modelzoo.platforms.cpu.memory import Pool
+from modelzoo.platforms.tracing import uncompiled
 
 #: What these operators do, or what follows them, may differ from one step to the next.
 _UNREPEATABLE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
+_SIMPLE = {torch.Tag.pointwise, torch.Tag.reduction}
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 class Tape(TorchDispatchMode):
@@ -22,6 +26,7 @@ class Tape(TorchDispatchMode):
     def __init__(self, memory: Pool) -> None:
         super().__init__()
         self.memory = memory
+        self.kept: list[Tensor] = []
         self._entries: list[Any] = []
 
     @classmethod
@@ -42,8 +47,12 @@ class Tape(TorchDispatchMode):
             self._entries.append(lambda: _await(call()))
         elif operator._schema.is_mutable:
             self._entries.append(call)
-        elif not operator.is_view and operator is not torch.ops.aten.empty.memory_format:
-            self._entries.append(partial(_refill, tree_leaves(result), call))
+        elif operator is torch.ops.aten.lift_fresh.default:  # A constant, which the step may go on to change.
+            self._entries.append(partial(result.copy_, result.clone()))
+        elif operator is torch.ops.aten.empty.memory_format:
+            self.kept.append(result)  # A launch holds only its address.
+        elif not operator.is_view:
+            self._entries.append(_in_place(operator, call, result) or partial(_refill, tree_leaves(result), call))
         return result
 
     def calls(self) -> list[Callable[[], object]]:
@@ -59,13 +68,13 @@ class CpuGraphRecorder:
     def record(self, step: Callable[[], Tensor], *, refuse_waits: bool) -> Callable[[], Tensor]:
         recording.tape = tape = Tape(self._memory)
         try:
-            with tape:
+            with uncompiled(), tape:  # The tape would miss compiled kernels.
                 output = step()
         finally:
             recording.tape = None
         calls, is_done = tape.calls(), True  # Recording has run the first step.
 
-        def replay(memory: Pool = self._memory) -> Tensor:
+        def replay(memory: object = (self._memory, tape.kept)) -> Tensor:
             nonlocal is_done
             for call in () if is_done else calls:
                 call()
@@ -81,6 +90,24 @@ def _await(results: tuple[Any, ...]) -> None:
 
     with naming_failures():
         results[-1].wait()
+
+
+def _in_place(operator: Any, call: "partial[Any]", result: Any) -> Callable[[], object] | None:
+    """A call that writes `result` directly, which takes a third of the time, if the operator is a simple one."""
+    name, tags = operator.overloadpacket.__name__, set(operator.tags)
+    if operator.namespace != "aten" or any(isinstance(arg, Tensor) and type(arg) not in _PLAIN for arg in call.args):
+        return None
+    if name in ("_to_copy", "clone") and result.layout is call.args[0].layout is torch.strided:
+        return partial(result.copy_, call.args[0])
+    if tags.isdisjoint(_SIMPLE) or torch.Tag.nondeterministic_seeded in tags or not isinstance(result, Tensor):
+        return None
+    expected = result.clone()
+    with suppress(AttributeError, RuntimeError, TypeError):
+        direct = partial(getattr(torch._C._VariableFunctions, name), *call.args, **call.keywords, out=result)
+        if direct() is result and torch.equal(result, expected):  # A few accept `out` and ignore it.
+            return direct
+    result.copy_(expected)
+    return None
 
 
 def _refill(outputs: list[Tensor], call: Callable[[], Any]) -> None:

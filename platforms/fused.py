@@ -72,6 +72,18 @@ class Epilogue(NamedTuple):
 NO_EPILOGUE = Epilogue()
 
 
+class LowRank(NamedTuple):
+    """Adds `scale * x @ down.T @ up.T` to a matmul of `x`, before its epilogue. Its dtype may be wider than `x`'s."""
+
+    down: Tensor
+    up: Tensor
+    scale: float
+
+    def fits(self, weight: Tensor) -> bool:
+        shapes = (self.down.shape, self.up.shape)
+        return shapes == ((len(self.down), weight.shape[1]), (len(weight), len(self.down))) and len(self.down) > 0
+
+
 class Rotary(NamedTuple):
     """The angles of each row, `[rows, pairs]`, and which features form a pair."""
 
@@ -139,7 +151,10 @@ def matmul_shape(
 
 
 class FusedKernels(Protocol):
-    """Operations on `[rows, features]`, with no gradients. Weights are dense, and no queued work is changing them."""
+    """Operations on `[rows, features]`, with no gradients. Weights are dense, and no queued work is changing them.
+
+    There may also be `adapted_matmul`, which takes `matmul`'s arguments and then a `LowRank`.
+    """
 
     MAX_HEAD_DIM: int
     DTYPES: tuple[torch.dtype, ...]

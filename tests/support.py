@@ -293,3 +293,10 @@ def error_ratios(engine, peer, exact, prompts, new_tokens, has_graphs=True):
     ratios = {path: float((a - truth).norm() / (b - truth).norm()) for path, (a, b, truth) in compared.items()}
     print(f"Times transformers' error in {engine.model.dtype}: {ratios}")
     return ratios
+
+
+class PlatformLikeAGpu(CpuPlatform):
+    """A GPU's rules for graphs over the CPU's kernels, which are far quicker than Triton's interpreter."""
+
+    queues_replays = True
+    graph_rows = CudaPlatform.graph_rows

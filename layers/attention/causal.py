@@ -237,20 +237,29 @@ def _cpu_paged(layer: Attention, q: Tensor, k: Tensor, v: Tensor, batch: RaggedB
 
 
 def _triton_paged(layer: Attention, q: Tensor, k: Tensor, v: Tensor, batch: RaggedBatch) -> Tensor:
-    cache, out = update_cache(layer, k, v, batch), q.new_empty(q.shape)
-    spec, size = spec_of(layer), batch.cache.block_size
-    paged = (q, cache.keys, cache.values, out, batch.block_tables[cache.group])
-    if decodes := len(q) if batch.is_decode else batch.num_decodes:
+    cache, shape, spec = update_cache(layer, k, v, batch), batch.shape, spec_of(layer)
+    is_padded = not batch.is_decode and (shape is not None or batch.num_tokens < len(q))
+    out = q.new_zeros(q.shape) if is_padded else q.new_empty(q.shape)
+    paged, decodes = (q, cache.keys, cache.values, out, batch.block_tables[cache.group]), len(q)
+    if not batch.is_decode:
+        if shape is None:
+            decodes, stop, longest, fresh = (
+                batch.num_decodes,
+                batch.num_sequences,
+                batch.max_new_length,
+                batch.num_fresh,
+            )
+            first = decodes
+        else:
+            decodes, first, stop, longest = shape.decodes, shape.first_prompt, shape.sequences, shape.longest
+            fresh = stop if shape.are_fresh else 0
+        # Where nothing came before, the step's own keys are all that there is, and are faster to read than the cache.
+        first_fresh = max(stop - (fresh if stores_as_given(layer.cache_write) else 0), first)
+        prefill(paged, batch, range(first, first_fresh), longest, spec)
+        prefill((q, k, v, out, None), batch, range(first_fresh, stop), longest, spec)
+    if decodes:  # Last, since a graph's prompts may have taken in a few of these as fresh.
         rows = (batch.token_to_sequence, batch.positions, batch.counters)
-        triton.decode_attention.decode_attention(*paged, *rows, size, decodes, spec)
-    if batch.is_decode:
-        return out
-    # Where nothing came before, the step's own keys are all that there is, and they are faster to read than the cache.
-    first_fresh = max(batch.num_sequences - (batch.num_fresh if stores_as_given(layer.cache_write) else 0), decodes)
-    prefill(paged, batch, range(decodes, first_fresh), batch.max_new_length, spec)
-    prefill((q, k, v, out, None), batch, range(first_fresh, batch.num_sequences), batch.max_new_length, spec)
-    if batch.num_tokens < len(q):
-        out[batch.num_tokens :] = 0
+        triton.decode_attention.decode_attention(*paged, *rows, batch.cache.block_size, decodes, spec)
     return out
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from modelzoo.layers.attention.cache_write import CacheWrite, pages_of
 from modelzoo.layers.attention.causal import Attention, Batch, check_inputs, spec_of, update_cache
 from modelzoo.layers.distributed.reductions import on_share
-from modelzoo.layers.fusion.step import Fusion, current
+from modelzoo.layers.fusion.step import Fusion, as_written, current
 from modelzoo.layers.norm.norms import BuiltInNorm, LayerNorm, fused_norm
 from modelzoo.layers.rope.rotary import RotaryEmbedding, Rotation
 from modelzoo.layers.state.batch import RaggedBatch
@@ -37,7 +37,7 @@ def attend(
     rotates = fusion is not None and (rotation is None or _takes_rotation(fusion, attention, rotation, q))
     decodes = attends and rotates and ragged.is_decode
     if norms is not None and not (fusion and decodes and all(_takes_norm(fusion, attention, each) for each in norms)):
-        q, k = on_share(norms[0], group)(q), on_share(norms[1], group)(k)
+        q, k = as_written(on_share(norms[0], group), q), as_written(on_share(norms[1], group), k)
         return attend(attention, q, k, v, batch, rotation=rotation, group=group)
     if rotation is not None and not decodes:
         q, k = rotation(q, k) if group is None else rotation.on_share(group)(q, k)

@@ -20,15 +20,19 @@ class Snapshot:
     """
 
     def __init__(
-        self, modules: Iterable[nn.Module], *other_classes: type, others: Iterable[dict[str, Any]] = ()
+        self,
+        modules: Iterable[nn.Module],
+        *other_classes: type,
+        others: Iterable[dict[str, Any]] = (),
+        but_hooks_of: nn.Module | None = None,
     ) -> None:
         self._modules = list(modules)
         classes = {base for cls in {*map(type, self._modules), *other_classes} for base in cls.__mro__}
-        own = [
-            namespace
-            for m in self._modules
-            for namespace in (vars(m), m._modules, m._parameters, m._buffers, m._forward_hooks, m._forward_pre_hooks)
+        own: list[Any] = [
+            namespace for m in self._modules for namespace in (vars(m), m._modules, m._parameters, m._buffers)
         ]
+        hooked = (m for m in self._modules if m is not but_hooks_of)
+        own += [hooks for m in hooked for hooks in (m._forward_hooks, m._forward_pre_hooks)]
         self._empty = [each for each in own if not each]
         self._filled = [*filter(None, own), *others, *namespaces_of(tuple(classes))]
         self._versions = list(map(dict_version, self._filled))

@@ -34,13 +34,17 @@ _NEVER_IN_A_CALL = frozenset(dir(nn.Module)) - _CALL_PATH | {
 
 def why_changed(module: nn.Module, apart_from: Collection[str] = ()) -> str | None:
     """What takes part in a call of `module`, beside the library's code, its children and the members named."""
+    return why_hooked(module) or own_code_of(module, apart_from)
+
+
+def why_hooked(module: nn.Module) -> str | None:
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         return "has a global hook"
     if torch.is_grad_enabled() and (module._backward_hooks or module._backward_pre_hooks):
         return "has a hook"
     if torch.is_grad_enabled() and torch_module._has_any_global_hook():
         return "has a global hook"
-    return hook_on(module) or own_code_of(module, apart_from)
+    return hook_on(module)
 
 
 def hook_on(module: nn.Module) -> str | None:
@@ -75,11 +79,16 @@ def why_all_changed(device: torch.device) -> str | None:
 
 def holds_user_objects(module: nn.Module) -> bool:
     """Whether its class or an attribute is the user's, though its own call may never use them."""
-    return not type(module).__module__.startswith(_LIBRARY) or any(map(_is_foreign, settings_of(module)))
+    return not type(module).__module__.startswith(_LIBRARY) or any(map(_is_foreign, settings_of(module).values()))
 
 
-def settings_of(module: nn.Module) -> list[Any]:
-    return [value for name, value in vars(module).items() if name not in _BOOKKEEPING]
+def settings_of(module: nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
+
+
+def names_used_by(cls: type) -> frozenset[str]:
+    """The members that its bases in the library use while they run."""
+    return _look_at(cls.__mro__, tuple(map(dict_version, namespaces_of(cls.__mro__))))[0]
 
 
 def is_patched(cls: type) -> bool:

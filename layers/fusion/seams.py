@@ -11,10 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from modelzoo.layers.activation import GeluAndMul, SiluAndMul, activate, soft_capped
-from modelzoo.layers.fusion.step import Branch, Fusion, current
+from modelzoo.layers.fusion import lora
+from modelzoo.layers.fusion.step import Branch, Fusion, as_written, current
 from modelzoo.layers.norm.norms import BuiltInNorm, fused_norm
 from modelzoo.platforms.collectives import sum_into
-from modelzoo.platforms.fused import Epilogue, Norm
+from modelzoo.platforms.fused import Epilogue, LowRank, Norm
 
 Layer = Callable[[Tensor], Tensor]
 
@@ -37,21 +38,21 @@ def project(
     """
     opening, fusion = None if gate is None else gate(), current()
     x, norm = absorbed_norm(fusion, linear, x, norm)
-    if fusion is None or (fusion := current()) is None or not _takes_linear(fusion, linear, x):
+    if fusion is None or (fusion := current()) is None or (weights := _weights_of(fusion, linear, x)) is None:
         return _finished(linear(x if norm is None else norm(x)), activation, soft_cap, opening, residual)
 
-    operands = x, linear.weight, linear.bias, None if norm is None else fused_norm(norm)
+    operands = x, *weights, None if norm is None else fused_norm(norm)
     group, ending = getattr(linear, "summing_group", None), _ending(fusion, linear, activation, soft_cap)
     is_gate_plain = opening is None or (fusion.takes(opening) and opening.shape == (len(x), 1))
     if ending is None or not is_gate_plain or (group is not None and not ending.only_adds):
-        y = _matmul(fusion, linear, group, Epilogue(), *operands)
+        y = _matmul(fusion, group, Epilogue(), *operands)
         return _finished(y if group is None else sum_into(y, group), activation, soft_cap, opening, residual)
     width = operands[1].shape[0] // (1 + ending.gated)
     residual, left_over = absorbed_residual(fusion, linear, residual, x, width)
     ending = ending._replace(gate=opening, unrounded=unrounded and fusion.sealed is not None)
     if group is None:
         ending = ending._replace(residual=residual, consumes_residual=residual is fusion.own_stream)
-    y = _matmul(fusion, linear, group, ending, *operands)
+    y = _matmul(fusion, group, ending, *operands)
     if group is not None and not unsummed:
         y = add_shares(fusion, linear, group, y, residual)
     if residual is not None and fusion.sealed is not None:
@@ -78,7 +79,7 @@ def add_branch(
             residual, hidden = absorbed_residual(fusion, post_norm, hidden, y, y.shape[1])  # type: ignore[assignment]
             if residual is not None:
                 return fusion.fenced().add_normed(residual, y, fused_norm(post_norm))
-    return added(hidden, post_norm(y))
+    return added(hidden, as_written(post_norm, y))
 
 
 def shared_norm(host: nn.Module, x: Tensor, norm: Layer | None) -> tuple[Tensor, Layer | None]:
@@ -107,7 +108,7 @@ def absorbed_norm(fusion: Fusion | None, host: Any, x: Tensor, norm: Layer | Non
     if norm is None:
         return x, None
     if fusion is None or not fusion.joins(host, norm, BuiltInNorm, _misfit(fusion, x)):
-        return norm(x), None
+        return as_written(norm, x), None
     used, stream, normed = fusion.normed
     return (normed, None) if used is norm and stream is x else (x, norm)
 
@@ -151,20 +152,39 @@ def add_shares(fusion: Fusion, layer: nn.Module, group: Any, share: Tensor, resi
 
 
 def _matmul(
-    fusion: Fusion, linear: Any, group: Any, ending: Epilogue, x: Tensor, weight: Tensor, bias: Any, norm: Norm | None
+    fusion: Fusion, group: Any, ending: Epilogue, x: Tensor, weight: Tensor, bias: Any, low_rank: Any, norm: Norm | None
 ) -> Tensor:
     """Where the ranks' outputs are summed, only the first adds the bias."""
-    return fusion.fenced().matmul(x, weight, None if group is not None and group.rank() else bias, norm, ending)
+    kernels: Any = fusion.fenced()
+    if low_rank is not None:
+        return kernels.adapted_matmul(x, weight, bias, norm, ending, low_rank)
+    return kernels.matmul(x, weight, None if group is not None and group.rank() else bias, norm, ending)
 
 
 def _misfit(fusion: Fusion, x: Any) -> str | None:
     return None if fusion.takes(x) and x.ndim == 2 else "is given something other than plain rows"
 
 
-def _takes_linear(fusion: Fusion, linear: Any, x: Tensor) -> bool:
-    if not fusion.joins(linear, linear, nn.Linear, _misfit(fusion, x)):
-        return False
-    return (weight := linear.weight).dtype == x.dtype and weight.ndim == 2
+def _weights_of(fusion: Fusion, linear: Any, x: Tensor) -> tuple[Tensor, Tensor | None, LowRank | None] | None:
+    """The weight, the bias and any adapter, if a launch may stand in for the layer."""
+    low_rank = None
+    if lora.is_lora(linear):
+        base, found = linear.base_layer, lora.low_ranks(linear) if fusion.is_all_stock(linear) else None
+        is_plain = (
+            isinstance(base, nn.Linear)
+            and not getattr(base, "group", None)
+            and hasattr(fusion.kernels, "adapted_matmul")
+        )
+        if found is None or len(found) > 1 or not is_plain or not all(each.fits(base.weight) for each in found):
+            fusion.unseal()
+            fusion.note(linear, linear, "is not one plain LoRA adapter on a stock layer")
+            return None
+        if not fusion.joins(linear, linear, type(linear), _misfit(fusion, x)):
+            return None
+        linear, low_rank = base, next(iter(found), None)
+    elif not fusion.joins(linear, linear, nn.Linear, _misfit(fusion, x)):
+        return None
+    return (weight, linear.bias, low_rank) if (weight := linear.weight).dtype == x.dtype and weight.ndim == 2 else None
 
 
 def _ending(fusion: Fusion, linear: Any, activation: Any, soft_cap: float | None) -> Epilogue | None:
@@ -181,6 +201,6 @@ def _ending(fusion: Fusion, linear: Any, activation: Any, soft_cap: float | None
 
 def _finished(y: Tensor, activation: Any, soft_cap: float | None, opening: Tensor | None, residual: Any) -> Tensor:
     if activation is not None:
-        y = activate(y, activation) if isinstance(activation, str) else activation(y)
+        y = activate(y, activation) if isinstance(activation, str) else as_written(activation, y)
     y = soft_capped(y, soft_cap)
     return added(residual, y) if opening is None else gated_sum(residual, opening, y)

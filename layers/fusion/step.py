@@ -5,9 +5,9 @@ kernels may read weights before the work ahead of them has ended, and write over
 """
 
 import threading
-from collections.abc import Callable
-from functools import wraps
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial, wraps
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,8 @@ from modelzoo.layers.dispatch.gradients import is_transformed
 from modelzoo.layers.dispatch.op import Method
 from modelzoo.layers.dispatch.snapshot import Snapshot
 from modelzoo.layers.dispatch.swappable import Swappable
+from modelzoo.layers.fusion import lora
+from modelzoo.layers.fusion.compiled import Compiler
 from modelzoo.layers.rope.rotary import Rotation
 from modelzoo.layers.state.batch import RaggedBatch
 from modelzoo.platforms import platform_for
@@ -40,6 +42,16 @@ class Seam(NamedTuple):
     obstacle: str | None
 
 
+class Pieces(Protocol):
+    """Replays parts of a step, between which Python runs."""
+
+    def runs_of(self, blocks: tuple[nn.Module, ...]) -> list[tuple[slice, bool]]:
+        """The stack in runs, and whether each is free of code that must run as Python."""
+
+    def replay(self, root: Any, function: Callable[..., Tensor], args: Any, kwargs: Mapping[str, Any]) -> Tensor | None:
+        """`function(root, ...)`, or None if it must be called. `root` is a run, or a module whose hooks run outside."""
+
+
 class _Subtree(NamedTuple):
     snapshot: Snapshot
     obstacles: dict[nn.Module, str | None]
@@ -58,26 +70,28 @@ running = _Running()
 class Fusion:
     """Runs a model's steps with its seams fused. Its modules may change at any time: it looks again when they have."""
 
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
+    def __init__(self, model: nn.Module, device: torch.device, compiler: Compiler | None = None) -> None:
+        self.compiler = compiler
         self._model, self._device, self._modules = model, device, set(model.modules())
         self.platform = platform_for(device)
         self.kernels: Any = self.platform.fused_kernels()
         #: While it is a list, each seam is added to it.
         self.log: list[Seam] | None = None
+        self.pieces: Pieces | None = None
         self._subtrees: dict[nn.Module, _Subtree] = {}
         self.unseal()
 
-    def run(self, batch: RaggedBatch, *, returns_only_logits: bool = False) -> Any:
+    def run(self, batch: RaggedBatch, *, returns_only_logits: bool = False, pieces: Pieces | None = None) -> Any:
         """One step. With `returns_only_logits`, a stock model finishes only the rows that its head reads."""
         outer = running.fusion
         try:
-            running.fusion = self
+            running.fusion, self.pieces = self, pieces
             self.unseal()
-            if returns_only_logits and self.obstacle() is None:
+            if returns_only_logits and pieces is None and self.obstacle() is None:
                 self._seal(self._model, batch.token_ids)
             return self._model(batch.token_ids, batch=batch)
         finally:
-            running.fusion = outer
+            running.fusion, self.pieces = outer, None
             self.unseal()
 
     def obstacle(self) -> str | None:
@@ -125,6 +139,10 @@ class Fusion:
         self.note(host, guest, obstacle)
         return obstacle is None
 
+    def is_all_stock(self, module: nn.Module) -> bool:
+        is_sealed = self.sealed is not None and module in self.sealed.obstacles
+        return is_sealed or (module in self._modules and self._subtree(module).is_stock)
+
     def note(self, host: Any, guest: Any, obstacle: str | None = None) -> None:
         if self.log is not None:
             self.log.append(Seam(host, guest, obstacle))
@@ -141,8 +159,21 @@ class Fusion:
             self.unseal()
             self._follows_seal = stayed_sealed
 
+    def replayed(self, root: Any, function: Callable[..., Tensor], args: Any, kwargs: Any) -> Tensor | None:
+        """See `Pieces.replay`. No piece starts within another."""
+        if (pieces := self.pieces) is None:
+            return None
+        try:
+            self.pieces = None
+            self._follows_seal = False
+            return pieces.replay(root, function, args, kwargs)
+        finally:
+            self.pieces = pieces
+            self.unseal()
+
     def _seal(self, module: nn.Module, x: Any) -> bool:
-        if type(x) is Tensor and module in self._modules and (subtree := self._subtree(module)).is_stock:
+        may_be_stock = type(x) is Tensor and module in self._modules and not stock.hook_on(module)
+        if may_be_stock and (subtree := self._subtree(module)).is_stock:
             self.sealed = subtree
         return self.sealed is not None
 
@@ -160,6 +191,8 @@ class Fusion:
         return known
 
     def _obstacle_in(self, module: Any) -> str | None:
+        if lora.is_lora(module):
+            return lora.why_not_plain(module)
         if change := stock.why_changed(module, getattr(type(module), "_beside_seams", ())):
             return change
         if isinstance(module, tuple(self.platform.layer_kernels)):
@@ -182,23 +215,63 @@ def current() -> Fusion | None:
     return fusion
 
 
+def as_written(layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """`layer(x)`, for an operand that no launch could take on. Within a step it may be compiled."""
+    if (fusion := current()) is None or fusion.compiler is None or not isinstance(layer, nn.Module):
+        return layer(x)
+    return fusion.compiler.call(layer, x)
+
+
 def sealing(forward: Method) -> Method:
     """For a `forward` with several seams: seal its module, whoever calls it."""
+
+    def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        fusion = running.fusion
+        assert fusion is not None
+        return fusion.call_sealed(self, lambda: forward(self, *args, **kwargs), args[0])
 
     @wraps(forward)
     def sealed(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if (fusion := current()) is None or fusion.sealed is not None or not args:
             return forward(self, *args, **kwargs)
-        return fusion.call_sealed(self, lambda: forward(self, *args, **kwargs), args[0])
+        output = fusion.replayed(self, call, args, kwargs)
+        return call(self, *args, **kwargs) if output is None else output
 
     return sealed  # type: ignore[return-value]
 
 
-def call_block(block: nn.Module, hidden: Tensor, *args: Any, follows: bool, is_last: bool) -> Tensor:
-    """Call one of a stack's blocks. With `follows`, no code has run since the one before it."""
-    if (fusion := current()) is None:
-        return block(hidden, *args)
-    if fusion.sealed is None:
-        return fusion.call_sealed(block, lambda: block(hidden, *args), hidden, follows)
-    fusion.drops_rows = is_last
-    return block(hidden, *args)
+def call_blocks(blocks: Iterable[nn.Module], hidden: Tensor, rotations: Sequence[Any], batch: Any) -> Tensor:
+    """Call a stack's blocks in order, each with its rotation."""
+    # Another container's own code may run between two blocks.
+    if (fusion := current()) is None or type(blocks) is not nn.ModuleList:
+        return _in_order(blocks, hidden, rotations, batch, are_adjacent=False)
+    if fusion.pieces is None:
+        return _in_order(blocks, hidden, rotations, batch)
+    stack = tuple(blocks)
+    if len(stack) != len(rotations):
+        raise ValueError(f"There are {len(stack)} blocks, but {len(rotations)} rotations.")
+    for run, is_quiet in fusion.pieces.runs_of(stack):
+        args = hidden, list(rotations[run]), batch
+        output = fusion.replayed(stack[run], _in_order, args, {}) if is_quiet and current() else None
+        if output is not None:
+            hidden = output
+            continue
+        for block, rotation in zip(stack[run], rotations[run], strict=True):  # Each may still be a piece, or hold some.
+            hidden = block(hidden, rotation, batch)
+    return hidden
+
+
+def _in_order(
+    blocks: Iterable[nn.Module], hidden: Tensor, rotations: Sequence[Any], batch: Any, are_adjacent: bool = True
+) -> Tensor:
+    for index, (block, rotation) in enumerate(zip(blocks, rotations, strict=True), 1):
+        if (fusion := current()) is None:
+            hidden = block(hidden, rotation, batch)
+        elif fusion.sealed is None:
+            hidden = fusion.call_sealed(
+                block, partial(block, hidden, rotation, batch), hidden, are_adjacent and index > 1
+            )
+        else:
+            fusion.drops_rows = index == len(rotations)
+            hidden = block(hidden, rotation, batch)
+    return hidden

@@ -1,5 +1,6 @@
 """How a step's tokens are laid out: in a padded rectangle, or packed end to end over a paged cache."""
 
+import copy
 import math
 from array import array
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from modelzoo.layers.state.kv_cache import PagedKVCache
+from modelzoo.layers.state.shape import StepShape
 from modelzoo.platforms import platform_for
 from modelzoo.platforms.pinned import PinnedBuffers
 
@@ -83,7 +85,7 @@ class RaggedBatch:
         self.max_length = max_length
         #: Set while a graph is recorded, when reading a host value is an error: the graph would freeze it.
         self.capturing = False
-        self.host_reads = 0
+        self.host_reads = self._num_attributes = 0
         self._groups = len(cache.windows)
         fields_size = self._fields_size(max_tokens, max_sequences)
         table_shape = (self._groups, _aligned(max_sequences), math.ceil(max_length / cache.block_size))
@@ -93,6 +95,8 @@ class RaggedBatch:
         self.counters = torch.zeros(_COUNTERS, dtype=torch.int32, device=cache.device)
         self._pinned = PinnedBuffers(fields_size + self.block_tables.numel(), cache.device)
         self._view_sizes = (-1, -1)
+        #: In a step that may become a graph: the bounds that launches go by.
+        self.shape: StepShape | None = None
         self.clear()
 
     def clear(self, *, all_logits: bool = False) -> None:
@@ -134,13 +138,14 @@ class RaggedBatch:
         self._sequences.append(span)
         self.finalized = False
 
-    def finalize(self, pad_to: int | None = None) -> None:
+    def finalize(self, pad_to: int | StepShape | None = None) -> None:
         """Start copying the batch to the device. `pad_to` adds padding rows, and as many empty sequences as fit."""
+        self.shape = shape = pad_to if isinstance(pad_to, StepShape) else None
         real_tokens, real_sequences = len(self._token_ids), len(self._sequences)
-        tokens = real_tokens if pad_to is None else pad_to
+        tokens = real_tokens if pad_to is None else pad_to if isinstance(pad_to, int) else pad_to.tokens
         if not real_tokens <= tokens <= self.max_tokens:
             raise ValueError(f"pad_to must be from {real_tokens} to the batch's max_tokens of {self.max_tokens}.")
-        sequences = min(real_sequences + tokens - real_tokens, self.max_sequences)
+        sequences = shape.sequences if shape else min(real_sequences + tokens - real_tokens, self.max_sequences)
         fields_size = self._fields_size(tokens, sequences)
         width = max((len(span.blocks[0]) for span in self._sequences), default=0)
 
@@ -153,17 +158,28 @@ class RaggedBatch:
             self.block_tables[:, :real_sequences, :width].copy_(host[tables].view(table_shape), non_blocking=True)
 
         if self._view_sizes != (tokens, sequences):
-            per_token, per_sequence = self._split(self._fields, tokens, sequences)
-            self.token_ids, self.positions, self.token_to_sequence, self.rope_lengths = per_token[:_TOKEN_FIELDS]
-            self.slots = per_token[_TOKEN_FIELDS:]
-            self.group_slots = self.slots.unbind()
-            self.starts, self.new_lengths, self.cached_lengths = per_sequence
+            self._show(*self._split(self._fields, tokens, sequences))
             self._view_sizes = (tokens, sequences)
         #: Whether every sequence brings one token, so that row `i` is sequence `i`.
         self.is_decode = real_tokens == real_sequences
         self._context_slots: dict[int, list[Tensor]] = {}
         self.finalized = True
         self.platform_data = platform_for(self.cache.device).prepare_step(self)
+        self._num_attributes = self._num_attributes or len(vars(self))
+
+    def carries_extras(self) -> bool:
+        """Whether code has left attributes of its own on it, for later layers."""
+        return len(vars(self)) != self._num_attributes
+
+    def without_padding(self) -> "RaggedBatch":
+        """The same step in the same memory, for code that must see only real rows."""
+        real = self.num_tokens, self.num_sequences
+        if real == self._view_sizes:
+            return self
+        narrowed, (per_token, per_sequence) = copy.copy(self), self._split(self._fields, *self._view_sizes)
+        narrowed._show(per_token[:, : real[0]], per_sequence[:, : real[1]])
+        narrowed.shape = None
+        return narrowed
 
     @property
     def sequences(self) -> list[SequenceSpan]:
@@ -197,10 +213,14 @@ class RaggedBatch:
 
     def last_tokens(self, rows: Tensor) -> Tensor:
         """Of a tensor with a row per token, the row of each sequence's last token. A decode step keeps its padding."""
-        return rows if self.is_decode or len(rows) == self.num_sequences else rows[self.last_rows()]
+        return rows if self.is_decode or len(rows) == self.num_last_rows else rows[self.last_rows()]
 
     def last_rows(self) -> Tensor:
-        return (self.starts + self.new_lengths - 1)[: self.num_sequences]
+        return (self.starts + self.new_lengths - 1)[: self.num_last_rows]
+
+    @property
+    def num_last_rows(self) -> int:
+        return len(self.token_ids) if self.is_decode else self.shape.sequences if self.shape else self.num_sequences
 
     def context_slots(self, group: int) -> list[Tensor]:
         """For each sequence, the cache slot of each of its tokens, cached and new. Computed once a step."""
@@ -213,6 +233,12 @@ class RaggedBatch:
                 for table, span in zip(self.block_tables[group, : len(sequences)], sequences, strict=True)
             ]
         return self._context_slots[group]
+
+    def _show(self, per_token: Tensor, per_sequence: Tensor) -> None:
+        self.token_ids, self.positions, self.token_to_sequence, self.rope_lengths = per_token[:_TOKEN_FIELDS]
+        self.slots = per_token[_TOKEN_FIELDS:]
+        self.group_slots = self.slots.unbind()
+        self.starts, self.new_lengths, self.cached_lengths = per_sequence
 
     def _fields_size(self, tokens: int, sequences: int) -> int:
         return (_TOKEN_FIELDS + self._groups) * _aligned(tokens) + _SEQUENCE_FIELDS * _aligned(sequences)

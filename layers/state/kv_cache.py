@@ -75,6 +75,15 @@ class PagedKVCache:
             self._storage[layer].append(self._allocate(layer, latest.group))
         return self._storage[layer][visit]
 
+    def visits_of(self, layers: Iterable[CachedLayer]) -> list[int | None]:
+        """How far this pass has come with each. A replay calls no layer, so it has to set them."""
+        return list(map((self._visits or {}).get, layers))
+
+    def set_visits(self, layers: Iterable[CachedLayer], visits: Iterable[int | None]) -> None:
+        assert self._visits is not None
+        for layer, visit in zip(layers, visits, strict=True):
+            self._visits.pop(layer, None) if visit is None else self._visits.update({layer: visit})
+
     def bytes_per_block(self, group: int) -> int:
         features = sum(cache.keys.shape[1:].numel() for cache in self._caches_of(group))
         return 2 * features * self.block_size * self.dtype.itemsize

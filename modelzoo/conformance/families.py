@@ -79,7 +79,7 @@ def check_engine(family: str, device: torch.device, dtype: torch.dtype, timed: b
     explanation = explain(engine.model, batch.token_ids, batch=batch)
     blocks = "modules" if any(explanation.fusion_obstacles.values()) else "fused"
     obstacle = engine._core.runner.graphs.obstacle
-    graphs = ["graphs"] if obstacle is None else [] if explanation.graph_obstacle else [f"no graphs: {obstacle}"]
+    graphs = ["graphs"] if obstacle is None else [] if explanation.graph_obstacle else [f"no graphs: {obstacle.reason}"]
     implementation = "; ".join([blocks, *graphs, *_fallbacks(explanation)])
     return Finding(implementation, error, limit, speed_up(partial(generate, calls[-1]), device) if timed else None)
 

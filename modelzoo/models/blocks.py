@@ -86,6 +86,7 @@ class DecoderBlock(Swappable):
         super().__init__()
         self.layer_index = layer_index
 
+    @sealing
     def forward(self, hidden: Tensor, rotation: Rotation | None, batch: Batch = None) -> Tensor:
         """Takes and returns the residual stream."""
         hidden = add_branch(hidden, self.self_attn, rotation, batch, norm=self.input_layernorm)

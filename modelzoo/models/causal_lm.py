@@ -89,6 +89,11 @@ class CausalLM(ModelBase):
     def get_output_embeddings(self) -> nn.Module:
         return self.lm_head
 
+    @property
+    def is_gradient_checkpointing(self) -> bool:
+        """Without it, peft hooks the embedding, and no step could be one graph."""
+        return bool(getattr(self.model, "gradient_checkpointing", False))
+
     def gradient_checkpointing_enable(self) -> None:
         """Run each block again in the backward pass instead of keeping its activations."""
         self.model.gradient_checkpointing = True

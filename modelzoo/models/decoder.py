@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from modelzoo.layers import PaddedBatch, RaggedBatch, RotaryEmbedding, Rotation
 from modelzoo.layers.dispatch.gradients import recomputed
-from modelzoo.layers.fusion.step import call_block
+from modelzoo.layers.fusion.step import as_written, call_blocks
 from modelzoo.models.checks import can_read
 
 
@@ -55,16 +55,14 @@ class Decoder(nn.Module):
         rotations = self.rotations(positions, None if batch is None else batch.rope_lengths)
 
         recomputes = self.gradient_checkpointing and batch is None and torch.is_grad_enabled()
-        block_inputs, is_list = [], type(self.layers) is nn.ModuleList
-        for index, (block, rotation) in enumerate(zip(self.layers, rotations, strict=True), 1):
-            if output_hidden_states:
-                block_inputs.append(hidden)
-            if recomputes:
-                hidden = recomputed(block, hidden, rotation, layout)
-            else:
-                follows, is_last = is_list and index > 1, index == len(rotations)
-                hidden = call_block(block, hidden, rotation, layout, follows=follows, is_last=is_last)
-        hidden = self.norm(hidden)
+        block_inputs = []
+        if recomputes or output_hidden_states:
+            for block, rotation in zip(self.layers, rotations, strict=True):
+                block_inputs += [hidden] if output_hidden_states else []
+                hidden = recomputed(block, hidden, rotation, layout) if recomputes else block(hidden, rotation, layout)
+        else:
+            hidden = call_blocks(self.layers, hidden, rotations, layout)
+        hidden = as_written(self.norm, hidden)
         return hidden, (*block_inputs, hidden) if output_hidden_states else None
 
 

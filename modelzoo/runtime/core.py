@@ -125,13 +125,13 @@ class EngineCore:
         policy, is_new = self._validator.for_call(self._info)
         self._is_midway = True
         longest = max((request.max_length for request in requests), default=1)
-        self.runner.start_call(self._info, longest)
+        self.runner.start_call(self._info, self._validator.impure, longest)
         # One rank alone may have been interrupted.
         blocks = [(group.size, group.num_free, len(group.cached)) for group in self.pool.groups]
         if not self.ranks.are_alike("starting a call", (is_new, blocks, self.runner.graphs.state())):
             self.clear()
-            self.runner.start_call(self._info, longest)
             policy, is_new = self._validator.for_call(self._info)
+            self.runner.start_call(self._info, self._validator.impure, longest)
         requests = requests if policy.salt is None else merged(requests)
         for group in self.pool.groups if is_new else ():
             group.forget_idle()
@@ -159,7 +159,7 @@ class EngineCore:
             call.terms, call.shares_with_others = terms, False
         self._is_midway = True
         if is_unset:
-            self.runner.start_again(info)
+            self.runner.follow(info, self._validator.impure)
         if call.state is not None:  # Reading every weight costs too much for each step, but little beside a prompt.
             scheduler.block_manager.before_sharing = partial(EngineCore._look_for_edits, weakref.proxy(self), call)
 

@@ -16,8 +16,9 @@ from modelzoo.layers.dispatch.stock import is_built_in
 from modelzoo.models import CausalLM
 from modelzoo.platforms import platform_for, resolve_device, strict
 from modelzoo.platforms.switches import switches
-from modelzoo.runtime.execution.graphs import obstacle_to_graphs
+from modelzoo.runtime.graphs.steps import obstacle_to_graphs
 from modelzoo.runtime.inspection.model_info import ModelInfo
+from modelzoo.runtime.inspection.purity import impure_by_sight
 from modelzoo.runtime.inspection.seam_report import SeamReport, seams_of
 from modelzoo.runtime.protocol import dummy_steps
 
@@ -40,13 +41,15 @@ class Explanation:
     platform: str
     device: torch.device
     layers: list[LayerChoice]
-    #: Why the engine would not decode with graphs; None if it would, or if this is not a language model.
+    #: Why a decode step would not be one graph; None if it would, or if this is not a language model.
     graph_obstacle: str | None
     is_language_model: bool
     #: By the name of each projection, attention layer and so on: what its launch takes on in a decode step.
     seams: dict[str, SeamReport]
     #: In a model that is split between ranks: why each of these modules is whole on all of them.
     kept_whole: dict[str, str]
+    #: Whether graphs would still replay what lies around the `graph_obstacle`.
+    has_graph_pieces: bool = False
 
     @property
     def fallbacks(self) -> list[LayerChoice]:
@@ -70,7 +73,8 @@ class Explanation:
         lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         lines.append(f"Fallbacks: {len(self.fallbacks) or 'none'}")
         if self.is_language_model:
-            lines.append(f"Decode graphs: {f'off, because {self.graph_obstacle}' if self.graph_obstacle else 'on'}")
+            state = f"{'in pieces' if self.has_graph_pieces else 'off'}, because {self.graph_obstacle}"
+            lines.append(f"Decode graphs: {state if self.graph_obstacle else 'on'}")
         lines += [f"Whole on every rank: {name}, because {reason}" for name, reason in self.kept_whole.items()]
         return "\n".join([*lines, *self._fusion_lines()])
 
@@ -126,10 +130,16 @@ def explain(model: nn.Module, *args: Any, **kwargs: Any) -> Explanation:
                 method = "forward"
             reason = fallback or _why_no_kernel(layer, method, device)
             choices.append(LayerChoice(name, type(layer).__name__, method, reason, fallback is not None))
-    obstacle = obstacle_to_graphs(ModelInfo(model)) if served is not None else None
+    info = None if served is None else ModelInfo(model)
+    obstacle, has_pieces = (info and obstacle_to_graphs(info, impure_by_sight(info, info.python_state()))) or (
+        None,
+        False,
+    )
     seams = {} if served is None else seams_of(model, served, device)
     whole = language_model.sharding.kept_whole if language_model and language_model.sharding else {}
-    return Explanation(platform_for(device).name, device, choices, obstacle, served is not None, seams, whole)
+    return Explanation(
+        platform_for(device).name, device, choices, obstacle, served is not None, seams, whole, has_pieces
+    )
 
 
 def _follows_protocol(model: nn.Module) -> bool:

@@ -70,9 +70,9 @@ def dummy_steps(model: nn.Module, lengths: Sequence[tuple[int, int]]) -> Iterato
 def next_token_logits(output: Any, batch: RaggedBatch) -> Tensor:
     """A row per sequence, from a model that returns that or a row per token."""
     logits = logits_of(output)
-    if not batch.is_decode and len(logits) == batch.num_tokens:
+    if not batch.is_decode and len(logits) == len(batch.token_ids):
         return batch.last_tokens(logits)
-    _check_rows(logits, len(batch.token_ids) if batch.is_decode else batch.num_sequences)
+    _check_rows(logits, batch.num_last_rows)
     return logits
 
 

@@ -12,13 +12,14 @@ from modelzoo.platforms.cpu.experts import choose_experts, run_experts
 from modelzoo.platforms.cpu.heads import copy_heads, rotate
 from modelzoo.platforms.cpu.launch import empty
 from modelzoo.platforms.cpu.logits import token_at, token_logprobs
-from modelzoo.platforms.cpu.matmul import matmul, norm_for_matmuls
+from modelzoo.platforms.cpu.matmul import adapted_matmul, matmul, norm_for_matmuls
 from modelzoo.platforms.cpu.norm import add_normed, normalize
 from modelzoo.platforms.cpu.prefill_attention import prefill_attention
 from modelzoo.platforms.fused import AttentionSpec, NewToken, Pages
 
 __all__ = [
     "DTYPES",
+    "adapted_matmul",
     "add_normed",
     "advance",
     "attend",

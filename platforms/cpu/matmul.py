@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from modelzoo.platforms.cpu.activation import finished
 from modelzoo.platforms.cpu.dots import LINE_TILE, ROW_TILE, deal, dots, four_up_to
 from modelzoo.platforms.cpu.functions import ACTIVATION_CODES, finish
 from modelzoo.platforms.cpu.launch import Data, Floats, Kernel, Longs, Typed, dense, empty, routine
@@ -10,7 +11,7 @@ from modelzoo.platforms.cpu.norm import add_normed, read_affine, rescale, unit_s
 from modelzoo.platforms.cpu.rows import allocate, fill, narrow, padded, release, widen, write
 from modelzoo.platforms.cpu.simd import address_of, as_int64, as_kind_of, lane, past
 from modelzoo.platforms.cpu.tall_matmul import cached_rows, is_tall, tall_matmul
-from modelzoo.platforms.fused import NO_EPILOGUE, Epilogue, Norm, Routing, matmul_shape
+from modelzoo.platforms.fused import NO_EPILOGUE, Epilogue, LowRank, Norm, Routing, matmul_shape
 from modelzoo.platforms.switches import switches
 
 #: Threads divide the outputs in units of this many, a cache line's worth at least.
@@ -140,3 +141,17 @@ def matmul(
         ACTIVATION_CODES[activation], gated, center, eps, norm_offset, soft_cap or 0.0,
     )  # fmt: skip
     return out
+
+
+def adapted_matmul(
+    x: Tensor, weight: Tensor, bias: Tensor | None, norm: Norm | None, epilogue: Epilogue, low_rank: LowRank
+) -> Tensor:
+    if norm is not None:
+        x, norm = norm_for_matmuls(x, norm)
+    (down, up, scale), is_lone = low_rank, len(x) == 1
+    inner = matmul(x if is_lone else x.to(down.dtype), down, None, norm, Epilogue(unrounded=is_lone))
+    added = matmul(inner if scale == 1 else inner.mul_(scale), up, bias)
+    if is_lone:
+        return matmul(x, weight, added[0], norm, epilogue)
+    summed = matmul(x, weight, None, norm, Epilogue(residual=added.to(x.dtype), consumes_residual=True))
+    return summed if epilogue.is_empty else finished(summed, epilogue)

@@ -18,8 +18,16 @@ from modelzoo import Engine
 from modelzoo.layers import Attention, PagedKVCache, RaggedBatch, RMSNorm
 from modelzoo.platforms import current_platform, use_platform
 from tests.families import tiny_model
-from tests.runtime.execution.test_graphs import PlatformLikeAGpu
-from tests.support import DEVICE, ON_GPU, assert_follows, held_blocks, ids_tensor, native, random_prompts
+from tests.support import (
+    DEVICE,
+    ON_GPU,
+    PlatformLikeAGpu,
+    assert_follows,
+    held_blocks,
+    ids_tensor,
+    native,
+    random_prompts,
+)
 
 SETTINGS = types.SimpleNamespace(shift=0.0)
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from modelzoo.layers import Rotation, add_branch
 from modelzoo.layers.attention.causal import Batch
+from modelzoo.layers.fusion.step import sealing
 from modelzoo.models.config import windows_by_layer_type
 from modelzoo.models.families.gemma import GemmaBlock, GemmaForCausalLM, gemma_values
 from modelzoo.models.families.llama import LlamaConfig
@@ -35,6 +36,7 @@ class Gemma2Block(GemmaBlock):
     def attention_options(self, config: Any) -> dict[str, Any]:
         return {"scale": config.query_pre_attn_scalar**-0.5, "soft_cap": config.attn_logit_softcapping}
 
+    @sealing
     def forward(self, hidden: Tensor, rotation: Rotation | None, batch: Batch = None) -> Tensor:
         hidden = add_branch(
             hidden, self.self_attn, rotation, batch, norm=self.input_layernorm, post_norm=self.post_attention_layernorm

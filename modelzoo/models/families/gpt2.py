@@ -11,6 +11,7 @@ from torch import Tensor
 from modelzoo.checkpoint.layout import Naming
 from modelzoo.layers import MLP, Embedding, LayerNorm, Rotation, add_branch
 from modelzoo.layers.attention.causal import Batch
+from modelzoo.layers.fusion.step import sealing
 from modelzoo.models.blocks import DecoderBlock, SelfAttention
 from modelzoo.models.causal_lm import CausalLM
 from modelzoo.models.checks import check_indices
@@ -46,6 +47,7 @@ class GPT2Block(DecoderBlock):
         self.post_attention_layernorm = LayerNorm(config.hidden_size, eps=config.layer_norm_epsilon)
         self.mlp = MLP(config.hidden_size, config.intermediate_size, activation=config.hidden_act, bias=True)
 
+    @sealing
     def forward(self, hidden: Tensor, rotation: Rotation | None, batch: Batch = None) -> Tensor:
         # A patched F.dropout may drop in eval mode too.
         drop = partial(F.dropout, p=self.dropout, training=self.training) if self.training or override() else None

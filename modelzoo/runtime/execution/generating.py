@@ -3,7 +3,9 @@
 import math
 import random
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache, partial
 
 import torch
 
@@ -16,6 +18,8 @@ from modelzoo.runtime.requests.text import GrowingText
 from modelzoo.runtime.scheduling.scheduler import Scheduler
 
 _SEED_BITS = 62
+#: With hooks, the host runs ahead only once no request has ended for so many steps.
+_CALM_STEPS = 4
 
 
 @dataclass(eq=False, kw_only=True)
@@ -38,6 +42,10 @@ def seed_for(seed: int | None, prompt: Tokens, sample: int) -> int:
     return random.Random(f"{seed} {sample} ".encode() + array("q", prompt).tobytes()).getrandbits(_SEED_BITS)
 
 
+class _Premature(BaseException):
+    """Ends a step before its first hook. It is no `Exception`, since hooks with `always_call` would run for one."""
+
+
 class GenerationLoop:
     def __init__(
         self, runner: Runner, scheduler: Scheduler[GenerationRequest], sampling: CallOptions, *, runs_ahead: bool = True
@@ -48,18 +56,38 @@ class GenerationLoop:
         self.scheduler = scheduler
         self._sampling = sampling
         self._in_flight: Step | None = None
+        self._calm_steps = _CALM_STEPS
 
     def advance(self) -> list[GenerationRequest]:
         """Run until some requests gain a token, and return them. An empty list means that all have finished."""
         while (ready := self._in_flight or self._launch()) is not None:
-            self._in_flight = self._launch() if self._runs_ahead and self._runner.can_follow(ready) else None
-            if advanced := self._collect(ready):
+            collect, self._in_flight = cache(partial(self._collect, ready)), None
+            if self._may_follow(ready):
+                self._in_flight = self._launch(partial(self._give_up_if_any_stops, collect))
+            if advanced := collect():
+                self._calm_steps = 0 if any(request.stopped for request in advanced) else self._calm_steps + 1
                 return advanced
         return []
 
-    def _launch(self) -> Step | None:
+    def _may_follow(self, step: Step) -> bool:
+        """A hook must not see the next step before the caller has a result, and steps that are given up are wasted."""
+        if not self._runs_ahead or not self._runner.can_follow(step):
+            return False
+        is_last = (len(request.tokens) + 1 == request.max_length for request in step.requests)
+        return self._runner.graphs.obstacle is None or (self._calm_steps >= _CALM_STEPS and not any(is_last))
+
+    def _launch(self, before_hooks: Callable[[], None] | None = None) -> Step | None:
         chunks = self.scheduler.schedule()
-        return self._runner.choose_tokens(chunks, self._sampling.params) if chunks else None
+        try:
+            return self._runner.choose_tokens(chunks, self._sampling.params, before_hooks) if chunks else None
+        except _Premature:
+            self.scheduler.retract(chunks)
+            return None
+
+    def _give_up_if_any_stops(self, collect: Callable[[], list[GenerationRequest]]) -> None:
+        """A hook must see no token after a request's last."""
+        if (self._sampling.stop_token_ids or self._sampling.stop) and any(request.stopped for request in collect()):
+            raise _Premature
 
     def _collect(self, step: Step) -> list[GenerationRequest]:
         advanced = []

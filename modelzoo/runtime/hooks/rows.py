@@ -17,8 +17,6 @@ _TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 2e-3}
 _FULL_PRECISION_TOLERANCE = 1e-4
 #: These stand in for a lone row, which has no neighbour.
 _SPARE_ROWS = 13
-#: Most edits use nothing else, and need no trial.
-_ELEMENTWISE = frozenset({"add", "sub", "mul", "div", "neg", "clamp", "clone", "copy", "detach", "float", "to", "cpu"})
 _READS_SIZES = frozenset({"shape", "size", "__len__", "numel", "__iter__", "unbind"})
 _READS_RANK = frozenset({"dim", "ndim", "ndimension"})
 _BRANCHES_ON_VALUES = frozenset({"__bool__", "__index__", "tolist", "numpy", "__array__"})
@@ -55,7 +53,7 @@ def examine(trace: Trace, inputs: list[Tensor], outputs: list[Tensor], *, is_log
     """The tensors have a row for each token. What cannot be repeated counts as harmless."""
     program, names = Program(trace, inputs, outputs), {operation.name for operation in trace.operations}
     seen, fits_any_size = len(inputs[0]), names.isdisjoint(_READS_SIZES)
-    if not trace.is_whole or all(each.name.strip("_") in _ELEMENTWISE for each in program.operations):
+    if not trace.is_whole or program.is_elementwise:
         return Finding(None, seen)
     rows = _SPARE_ROWS if seen == 1 and fits_any_size else seen
     # Such a constant is a mask or a saved activation, made for these very rows.

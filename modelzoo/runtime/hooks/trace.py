@@ -13,6 +13,24 @@ from modelzoo.models import CausalLMOutput
 
 #: A trace keeps its tensors alive, and a hook may run a whole model.
 _MAX_OPERATIONS = 256
+#: Most edits use nothing else.
+_ELEMENTWISE = (
+    "add",
+    "add_",
+    "sub",
+    "sub_",
+    "mul",
+    "mul_",
+    "div",
+    "neg",
+    "clamp",
+    "clone",
+    "detach",
+    "float",
+    "to",
+    "cpu",
+)
+_ARITHMETIC = frozenset(getattr(Tensor, name) for name in _ELEMENTWISE)
 _TAKE_PROBABILITIES = ("multinomial", "bernoulli", "poisson", "binary_cross_entropy")
 
 
@@ -67,6 +85,19 @@ class Trace(TorchFunctionMode):
                 self.operations.append(Operation(function, args, kwargs or {}, result))
         return result
 
+    def is_plain_arithmetic(self) -> bool:
+        """The usual case, told quickly: no operation can tell rows apart, and none reads the batch's integers."""
+        return all(
+            function in _ARITHMETIC and all(type(arg) is not Tensor or arg.is_floating_point() for arg in args)
+            for function, args, _, _ in self.operations
+        )
+
+    def reads(self, tensor: Tensor) -> bool:
+        """Or any other view of its memory."""
+        return storage_of(tensor) in (
+            storage_of(each) for operation in self.operations for each in operation.operands()
+        )
+
 
 class Program:
     """Those operations of a trace that the `outputs` depend on, as a function of the `inputs`."""
@@ -81,6 +112,7 @@ class Program:
                 needed.update(map(id, operation.operands()))
                 storages.update(map(storage_of, operation.operands()))
                 self.operations.insert(0, operation)
+        self.is_elementwise = all(operation.function in _ARITHMETIC for operation in self.operations)
         #: What else it reads, such as a steering vector.
         self.constants: list[Tensor] = []
         made = set(map(id, inputs))

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,10 +15,11 @@ from torch.utils._python_dispatch import _disable_current_modes
 from modelzoo.layers import RaggedBatch
 from modelzoo.layers.attention.staged import TokenScores, TokenSoftmax, TokenValues
 from modelzoo.layers.dispatch.stock import names_in
+from modelzoo.layers.fusion.step import running
 from modelzoo.models import CausalLMOutput
 from modelzoo.runtime import protocol
 from modelzoo.runtime.hooks.rows import Finding, Habit, examine
-from modelzoo.runtime.hooks.trace import Trace, storage_of, tensors_in
+from modelzoo.runtime.hooks.trace import Trace, tensors_in
 
 #: Their rows are heads, not tokens.
 _STAGES = (TokenScores, TokenSoftmax, TokenValues)
@@ -43,11 +45,9 @@ class HookWatch:
     def __init__(self, model: nn.Module) -> None:
         self._names = {module: name for name, module in model.named_modules()}
         self._num_logits = protocol.num_logits_of(model)
-        self._tables = [(torch_module._global_forward_pre_hooks, False), (torch_module._global_forward_hooks, True)]
-        for module in self._names:
-            self._tables += filter(
-                lambda own: own[0], ((module._forward_pre_hooks, False), (module._forward_hooks, True))
-            )
+        self._before = [torch_module._global_forward_pre_hooks, *(each._forward_pre_hooks for each in self._names)]
+        self._after = [torch_module._global_forward_hooks, *(each._forward_hooks for each in self._names)]
+        self._first: Callable[[], None] | None = None
         self._watched: dict[int, _Watched] = {}
         self._findings: dict[Hashable, Finding] = {}
         self._batch: RaggedBatch
@@ -60,40 +60,50 @@ class HookWatch:
         self._findings = {key: found for key, found in self._findings.items() if found.lasts}
 
     @contextmanager
-    def during(self, batch: RaggedBatch) -> Iterator[None]:
+    def during(self, batch: RaggedBatch, before_hooks: Callable[[], None] | None) -> Iterator[None]:
+        tables = [
+            (table, tables is self._after) for tables in (self._before, self._after) for table in filter(None, tables)
+        ]
         try:
-            self._batch, self._thread, self._knows_rows = batch, threading.get_ident(), False
-            for table, is_after in self._tables:
+            self._batch, self._thread, self._knows_rows, self._first = batch, threading.get_ident(), False, before_hooks
+            for table, is_after in tables:
                 for key, hook in list(table.items()):
                     table[key] = self._stand_in(hook, key, is_after)
             yield
         finally:
-            self._thread = None
-            for table, _ in self._tables:
+            self._thread = self._first = None
+            for table, _ in tables:
                 table.update({key: _own(hook) for key, hook in table.items()})
 
     def call(self, watched: _Watched, module: nn.Module, seen: tuple[Any, ...]) -> Any:
         if self._thread != threading.get_ident() or module not in self._names:
             return watched.hook(module, *seen)
-        if isinstance(seen[-1], CausalLMOutput) and "logits" in names_in(watched.hook):
-            seen[-1].logits  # noqa: B018  In scoring they would be computed within the trace, and be no input of it.
-        shown, reads, self._thread = list(tensors_in(seen)), self._batch.host_reads, None
+        first, self._first = self._first, None
+        if first is not None:
+            first()
+        shown = seen
+        if type(output := seen[-1]) is CausalLMOutput:
+            # In scoring, logits would be computed within the trace, and be no input of it.
+            shown = (*seen[:-1], output.logits if "logits" in names_in(watched.hook) else output._logits)
+        reads, trace, self._thread = self._batch.host_reads, Trace(), None
+        fusion: Any = running.fusion or SimpleNamespace(pieces=None)
+        pieces, fusion.pieces = fusion.pieces, None  # A replay would leave a gap in the trace.
         try:
-            with Trace() as trace:
+            with trace:
                 result = watched.hook(module, *seen)
         except (IndexError, RuntimeError, TypeError) as error:
-            shapes = ", ".join(str(list(each.shape)) for each in shown)
+            shapes = ", ".join(str(list(each.shape)) for each in tensors_in(shown))
             error.add_note(f"Under the engine, hooks see [tokens, hidden]. This one was given {shapes}.")
             raise
         finally:
-            self._thread = threading.get_ident()
-        with torch._C.DisableTorchFunction():
-            operands = (storage_of(operand) for operation in trace.operations for operand in operation.operands())
-            if reads != self._batch.host_reads or storage_of(self._batch.positions) in operands:
-                self._knows_rows = True
-            elif trace.operations and not isinstance(module, _STAGES):
-                passed_on = result if result is not None else seen[-1] if watched.is_after else seen
-                self._check(watched.key, module, trace, shown, list(tensors_in(passed_on)))
+            self._thread, fusion.pieces = threading.get_ident(), pieces
+        if reads != self._batch.host_reads or not trace.is_plain_arithmetic():
+            with torch._C.DisableTorchFunction():
+                if reads != self._batch.host_reads or trace.reads(self._batch.positions):
+                    self._knows_rows = True
+                elif not isinstance(module, _STAGES):
+                    passed_on = result if result is not None else output if watched.is_after else seen
+                    self._check(watched.key, module, trace, shown, passed_on)
         return result
 
     def _stand_in(self, hook: Any, key: int, is_after: bool) -> _Watched:
@@ -102,13 +112,13 @@ class HookWatch:
             known = self._watched[key] = _Watched(self, _own(hook), key, is_after)
         return known
 
-    def _check(self, hook_id: int, module: nn.Module, trace: Trace, shown: list[Tensor], passed: list[Tensor]) -> None:
+    def _check(self, hook_id: int, module: nn.Module, trace: Trace, shown: Any, passed: Any) -> None:
         key = hook_id, module, *(operation.signature for operation in trace.operations)
         found = self._findings.get(key, Finding())
         if found.habit is None and found.rows < min(self._batch.num_tokens, 2):  # A lone row may have shown too little.
             if len(self._findings) > _MAX_FINDINGS:
                 self._findings.clear()
-            found = self._findings[key] = self._examine(trace, shown, passed)
+            found = self._findings[key] = self._examine(trace, list(tensors_in(shown)), list(tensors_in(passed)))
         if found.habit is not None and not self._is_harmless(found):
             raise ValueError(f"A hook on {self._names[module] or 'the model'} {found.habit.value}.")
 

@@ -11,6 +11,7 @@ from torch import nn
 from modelzoo.layers import Attention, CacheWrite, RotaryEmbedding, Rotation
 from modelzoo.layers.dispatch import stock
 from modelzoo.layers.dispatch.snapshot import Snapshot
+from modelzoo.layers.fusion import compiled
 from modelzoo.models import CausalLM
 from modelzoo.platforms import platform_for
 from modelzoo.platforms.switches import switches
@@ -25,8 +26,8 @@ class ModelInfo:
     """Take it, and check it, in eval mode."""
 
     def __init__(self, model: nn.Module) -> None:
-        named = list(model.named_modules())
-        self.modules = [module for _, module in named]
+        self.names = {module: name for name, module in model.named_modules()}
+        self.modules = list(self.names)
         weight = next(model.parameters())
         self.device, self.dtype = weight.device, weight.dtype
         #: The ranks that the model is split between.
@@ -53,15 +54,23 @@ class ModelInfo:
         for rope in ropes:
             if isinstance(rope, RotaryEmbedding):  # Its first use would move its table, which would look like a change.
                 rope.frequencies_on(self.device)
-        self._interception = next(filter(None, (_interception(*entry) for entry in named)), None)
+        reasons = ((name, why_intercepted(module)) for module, name in self.names.items())
+        self._interception = next((f"{name or 'the model'} {reason}" for name, reason in reasons if reason), None)
+        #: Whether a module's Python must run for another reason than a hook.
+        self.has_opted_out = any(why_intercepted(module, with_hooks=False) for module in self.modules)
+        holders = {*self.user_modules, *filter(stock.holds_user_objects, self.modules)}
+        self._stock = [module for module in self.modules if module not in holders]
+        if platform_for(self.device).compiles_user_code and any(map(compiled.is_candidate, self.user_modules)):
+            compiled.load()
         self._snapshot = Snapshot(self.modules, Rotation, torch.Tensor, others=[vars(nn.functional)])
         self.tensors = [tensor for tensor in self._snapshot.tensors if not tensor.is_meta]
 
     def is_current(self) -> bool:
         return self._snapshot.is_current()
 
-    def python_state(self) -> PythonState:
-        return PythonState([*self.user_modules, *filter(stock.holds_user_objects, self.modules)], self.modules)
+    def python_state(self, modules: list[nn.Module] | None = None) -> PythonState:
+        """That of the user's code in these modules, or in all."""
+        return PythonState(self.modules if modules is None else modules, self._stock)
 
     def why_python_must_run(self) -> str | None:
         """Why the model's Python must see every token of every step, if it must."""
@@ -91,12 +100,12 @@ def _may_mix_tokens(module: nn.Module) -> bool:
     return any(cls.__module__.startswith("torch.nn.modules.") and cls not in _TOKENWISE for cls in type(module).__mro__)
 
 
-def _interception(name: str, module: nn.Module) -> str | None:
-    attributes, label = vars(module), name or "the model"
-    if hook := stock.hook_on(module):
-        return f"{label} {hook}"
+def why_intercepted(module: nn.Module, with_hooks: bool = True) -> str | None:
+    attributes = vars(module)
+    if with_hooks and (hook := stock.hook_on(module)):
+        return hook
     if "forward" in attributes:
-        return f"{label} has a patched forward"
-    if not attributes.get("capturable", getattr(type(module), "capturable", True)):
-        return f"{label} sets capturable = False"
-    return None
+        return "has a patched forward"
+    return (
+        None if attributes.get("capturable", getattr(type(module), "capturable", True)) else "sets capturable = False"
+    )

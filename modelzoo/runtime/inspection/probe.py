@@ -6,12 +6,11 @@ not add up, and the first difference names its module.
 """
 
 import random
-import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
 from functools import partial
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -23,8 +22,10 @@ from modelzoo.layers import RaggedBatch
 from modelzoo.models.checksum import checksum
 from modelzoo.platforms import batch_invariant, platform_for, strict
 from modelzoo.platforms.overrides import only_modes
+from modelzoo.platforms.tracing import uncompiled
 from modelzoo.runtime import protocol
 from modelzoo.runtime.inspection.model_info import ModelInfo
+from modelzoo.runtime.inspection.purity import by_name, impure_by_sight
 from modelzoo.runtime.inspection.python_state import random_state
 from modelzoo.runtime.rank_group import RankGroup
 
@@ -48,6 +49,8 @@ class Verdict(NamedTuple):
     refusal: str | None = None
     #: Whether it gives the same tokens the same values each time, and leaves no trace.
     is_pure: bool = True
+    #: By name: why each of these modules must run as Python at every step.
+    impure: Mapping[str, str] = MappingProxyType({})
 
 
 class _Crossing(NamedTuple):
@@ -69,7 +72,7 @@ class _Difference(NamedTuple):
 
 def probe(model: nn.Module, info: ModelInfo, ranks: RankGroup) -> Verdict:
     """No hook and no mode sees it, and the state of the user's code and of the random generators is put back."""
-    with only_modes(), _disable_current_modes(), batch_invariant(False), strict(False), _uncompiled():
+    with only_modes(), _disable_current_modes(), batch_invariant(False), strict(False), uncompiled():
         return _Probe(model, info, ranks).verdict()
 
 
@@ -80,6 +83,7 @@ class _Probe:
         self._generators = random_state(self._state, info.device)
         self._saved = _saved(self._state.tensors)
         self._ids = random.Random(0)
+        self._stateful: dict[nn.Module, str] = {}
 
     def verdict(self) -> Verdict:
         try:
@@ -94,8 +98,11 @@ class _Probe:
         finally:
             self._rewind()
             self._generators.restore()
-        verdicts = self._ranks.every(_TOPIC, Verdict(self._refusal(suspects[0]) if suspects else None, is_pure))
-        return max(verdicts, key=lambda each: (each.refusal is not None, not each.is_pure))
+        impure = by_name(self._info, self._stateful) | impure_by_sight(self._info, self._state)
+        refusal = self._refusal(suspects[0]) if suspects else None
+        verdicts = self._ranks.every(_TOPIC, Verdict(refusal, is_pure, impure))
+        worst = max(verdicts, key=lambda each: (each.refusal is not None, not each.is_pure))
+        return worst._replace(impure={name: reason for each in verdicts for name, reason in each.impure.items()})
 
     def _edited(self) -> list[tuple[Tensor, Tensor]]:
         def are_equal(pairs: list[tuple[Tensor, Tensor]]) -> bool:
@@ -109,9 +116,18 @@ class _Probe:
         return bool(self._edited()) or not known.issuperset(map(id, self._info.python_state().tensors))
 
     def _rewind(self) -> None:
+        """It also notes whose state that was: a module's, if putting it back changes what the module can reach."""
+        edited = self._edited()
+        is_changed = edited or not self._state.are_current()
+        unblamed = [module for module in self._info.user_modules if is_changed and module not in self._stateful]
+        states = {module: self._info.python_state([module]) for module in unblamed}
         self._state.restore()
-        for tensor, values in self._edited():
+        for tensor, values in edited:
             tensor.data.copy_(values)
+        tensors = {id(tensor) for tensor, _ in edited}
+        for module, state in states.items():
+            if not state.are_current() or not tensors.isdisjoint(map(id, state.tensors)):
+                self._stateful[module] = "changes its state as it runs"
 
     def _suspects(self, *lengths: int, noise_runs: int) -> list[nn.Module]:
         """The modules that compute something else among neighbours, in the order in which they run."""
@@ -153,7 +169,7 @@ class _Probe:
         return RaggedBatch(protocol.empty_cache_for(self._model, size, num_blocks=3), 3 * size, 3, size)
 
     def _refusal(self, module: nn.Module) -> str:
-        name = next(name for name, each in self._model.named_modules() if each is module) or "The model"
+        name = self._info.names[module] or "The model"
         return (
             f"{name} ({type(module).__name__}) gives a token other values in the engine's step than in the model's own "
             "forward pass, so the engine cannot run it. A step packs several sequences into [tokens, hidden], and "
@@ -287,11 +303,3 @@ def _saved(tensors: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
         if not tensor.is_meta and (room := room - tensor.nbytes) >= 0:
             saved.append((tensor, tensor.detach().clone()))
     return saved
-
-
-@contextmanager
-def _uncompiled() -> Iterator[None]:
-    with ExitStack() as stack:
-        if "torch._dynamo" in sys.modules:  # Importing it would take a second.
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        yield

@@ -6,7 +6,7 @@ import pickle
 import random
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache, partial
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from modelzoo.layers.dispatch.stock import is_patched, settings_of
+from modelzoo.layers.dispatch.stock import is_patched, names_used_by, settings_of
 
 #: Their functions depend on their arguments alone, or on random generators that are watched. Objects of the first
 #: hold users' settings, and those of the others only their own business.
@@ -25,6 +25,11 @@ _STATELESS = _CONTAINERS | {
     "dataclasses", "enum", "logging", "math", "operator", "_operator", "random", "re", "typing", "warnings",
 }  # fmt: skip
 _REACH_OUTSIDE = frozenset({"open", "input", "eval", "exec", "globals", "__import__"})
+#: A graph would skip these, or freeze what they return.
+_EFFECTS = frozenset({"print", "breakpoint", "item", "tolist", "save", "load"})
+_PACKAGES_WITH_EFFECTS = ("logging.", "warnings.", "_warnings.", "random.", "numpy.random.")
+_MEMORY = frozenset({"numpy", "numba", "triton", "data_ptr", "untyped_storage", "storage", "__array__", "__dlpack__"})
+_NAMES_ANYTHING = frozenset({"getattr", "vars", "__dict__", "attrgetter", "methodcaller"})
 _SCALARS = (bool, int, float, complex, str, bytes, type(None))
 _NEVER_RUN = ("__init__", "__repr__", "__annotat", "__dict__", "__weakref__", "__slotnames__")
 _MAX_OBJECTS = 200_000
@@ -56,14 +61,22 @@ class Values:
 class PythonState(Values):
     """The attributes of `modules`, and all that their code names: globals, enclosing variables, helpers and theirs."""
 
-    def __init__(self, modules: Iterable[nn.Module], whole_model: Iterable[nn.Module]) -> None:
-        walk = _Walk(modules, whole_model)
+    def __init__(self, modules: Iterable[nn.Module], stock: Iterable[nn.Module]) -> None:
+        walk = _Walk(modules, stock)
         super().__init__(walk.places)
         self.tensors = walk.tensors
         #: The code's own random generators, which are not among the values.
         self.generators = walk.generators
         #: Whether the code may read something that is not noted here, such as a file, the clock or the environment.
         self.is_opaque = walk.is_opaque
+        #: Every module that it can reach. What a stock one holds is left to a `Snapshot`.
+        self.modules = walk.modules
+        #: Something that it names, and that only Python can do at each step.
+        self.effect = walk.effect or next(iter(sorted(_EFFECTS & walk.names)), None)
+        #: If it does so on the batch or the rotation, then on copies within a piece of a graph.
+        self.sets_attributes = "setattr" in walk.names
+        #: Whether it may work on a tensor's memory without PyTorch.
+        self.reads_memory = walk.reads_memory or not _MEMORY.isdisjoint(walk.names)
 
 
 def random_state(code: PythonState, device: torch.device | None = None) -> Values:
@@ -80,17 +93,21 @@ def random_state(code: PythonState, device: torch.device | None = None) -> Value
 
 
 class _Walk:
-    def __init__(self, modules: Iterable[nn.Module], whole_model: Iterable[nn.Module]) -> None:
+    def __init__(self, modules: Iterable[nn.Module], stock: Iterable[nn.Module]) -> None:
         self.places: list[Place] = []
         self.generators: list[Place] = []
         self.tensors: list[Tensor] = []
-        self.is_opaque = False
-        self._queue: deque[Any] = deque(modules)
-        self._stock = set(map(id, whole_model)) - set(map(id, self._queue))
+        self.modules: list[nn.Module] = []
+        self.is_opaque = self.reads_memory = False
+        self.effect: str | None = None
+        self._stock = set(map(id, stock))
+        self._queue: deque[Any] = deque(module for module in modules if id(module) not in self._stock)
         self._own_packages = {_package(cls.__module__) for module in self._queue for cls in type(module).__mro__}
-        #: Of a Python module, only these attributes are followed.
-        self._names: set[str] = set()
+        #: All that the code names. Of a Python module, and of a layer or its class, only those members are followed.
+        self.names: set[str] = set()
         self._python_modules: list[ModuleType] = []
+        self._members: list[tuple[str, Any]] = []
+        self._library_names = {"cos_sin"}
         seen: dict[int, Any] = {}
         while self._queue:
             while self._queue and len(seen) < _MAX_OBJECTS:
@@ -100,8 +117,25 @@ class _Walk:
             if self._queue:
                 self.is_opaque = True
                 return
-            named = (vars(module).get(name) for module in self._python_modules for name in self._names)
-            self._queue += (value for value in named if not isinstance(value, _SCALARS) and id(value) not in seen)
+            self._queue += (
+                value for value in self._named() if not isinstance(value, _SCALARS) and id(value) not in seen
+            )
+
+    def _named(self) -> Iterator[Any]:
+        yield from (vars(module).get(name) for module in self._python_modules for name in self.names)
+        names, names_anything = self.names | self._library_names, not _NAMES_ANYTHING.isdisjoint(self.names)
+        for name, member in self._members:
+            if names_anything or name in names or name.startswith(("__", "forward_", "decline_")):
+                yield member
+
+    def _follow_members(self, cls: type, members: Iterable[tuple[str, Any]]) -> None:
+        """Of a layer's, only those that the library or the user's code names. Another library's code may use any."""
+        packages = {_package(base.__module__) for base in cls.__mro__} - {"modelzoo", "torch", "builtins"}
+        if issubclass(cls, nn.Module) and packages.isdisjoint(_STATELESS):
+            self._library_names |= names_used_by(cls)
+            self._members += members
+        else:
+            self._queue += (member for _, member in members)
 
     def _visit(self, value: Any) -> None:
         if isinstance(value, Tensor):
@@ -111,6 +145,8 @@ class _Walk:
             if self._is_followed(value.__name__):
                 self._python_modules.append(value)
                 self.places.append(_namespace(vars(value)))
+            elif value is np:  # For `np.random`.
+                self._members.append(("random", np.random))
         elif isinstance(value, type):
             self._visit_class(value)
         elif isinstance(value, FunctionType):
@@ -119,27 +155,35 @@ class _Walk:
             self._queue += (value.__func__, value.__self__)
         elif isinstance(value, BuiltinFunctionType):
             self._queue.append(value.__self__)  # Its module, or its object.
+            self.effect = "print" if value is print else self.effect
+            self.reads_memory |= _package(value.__module__ or "builtins") not in _STATELESS
         elif isinstance(value, CellType):
             self._watch(Place(partial(_contents_of, value), lambda held: setattr(value, "cell_contents", held[0])))
         elif (generator := _generator_state(value)) is not None:
             self.generators.append(generator)
+            self.effect = self.effect if isinstance(value, torch.Generator) else "random numbers from the host"
         elif isinstance(value, np.ndarray):
-            self.is_opaque |= value.dtype.hasobject
+            self.is_opaque, self.reads_memory = self.is_opaque or value.dtype.hasobject, True
             self.places.append(_array(value))
         elif id(value) not in self._stock:
             self._visit_object(value)
+        if isinstance(value, nn.Module):
+            self.modules.append(value)
 
     def _visit_class(self, cls: type) -> None:
         if self._is_followed(cls.__module__) or (issubclass(cls, nn.Module) and is_patched(cls)):
             self.places.append(_attributes(cls))
-            self._queue += (member for name, member in vars(cls).items() if not name.startswith(_NEVER_RUN))
+            self._follow_members(cls, [member for member in vars(cls).items() if not member[0].startswith(_NEVER_RUN)])
         self._queue += cls.__bases__
 
     def _visit_function(self, function: FunctionType) -> None:
+        if (compiled := vars(function).get("_torchdynamo_orig_callable")) is not None:
+            self.reads_memory = True
+            return self._queue.append(compiled)
         self._queue += function.__closure__ or ()  # A decorator keeps what it wraps there.
         if self._is_followed(function.__globals__.get("__name__") or ""):
             variables, attributes, imports = _names_in(function.__code__)
-            self._names.update(attributes)
+            self.names.update(attributes)
             self.is_opaque |= any(name in _REACH_OUTSIDE and name not in function.__globals__ for name in variables)
             self.is_opaque |= any(name not in sys.modules for name in imports)
             self._queue += (*map(sys.modules.get, imports), function.__defaults__, function.__kwdefaults__)
@@ -161,10 +205,13 @@ class _Walk:
             self._queue += (getattr(value, name, None) for name in ("fget", "__func__"))
         elif hasattr(cls, "__next__") or isinstance(value, bytearray | memoryview):
             self.is_opaque = True
+        elif cls.__name__ == "cython_function_or_method":
+            self._is_followed(value.__module__)
 
         if isinstance(value, nn.Module):
             self.places.append(_namespace(vars(value)))
-            self._queue += (*settings_of(value), value._parameters, value._buffers, *value._modules.values())
+            self._follow_members(cls, settings_of(value).items())
+            self._queue += (value._parameters, value._buffers, *value._modules.values())
         elif (is_followed := self._is_followed(cls.__module__)) or _package(cls.__module__) in _CONTAINERS:
             if isinstance(attributes := getattr(value, "__dict__", None), dict):
                 self._watch(_namespace(attributes))
@@ -177,7 +224,10 @@ class _Walk:
 
     def _is_followed(self, module_name: str) -> bool:
         """Whether this is the user's own Python module. Other libraries' state is not ours to put back."""
-        if (package := _package(module_name)) in _STATELESS:
+        if f"{module_name}.".startswith(_PACKAGES_WITH_EFFECTS):
+            self.effect = module_name.strip("_")
+        self.reads_memory |= (package := _package(module_name)) in _MEMORY
+        if package in _STATELESS:
             return False
         is_installed = "-packages" in str(getattr(sys.modules.get(package), "__file__", ""))
         is_library = package in sys.stdlib_module_names or (is_installed and package not in self._own_packages)
@@ -196,6 +246,7 @@ def _names_in(code: CodeType) -> tuple[tuple[str, ...], ...]:
     variables = [each.argval for each in instructions if each.opname.endswith("_GLOBAL")]
     imports = [each.argval for each in instructions if each.opname == "IMPORT_NAME"]
     texts = [constant for constant in code.co_consts if isinstance(constant, str)]  # For `getattr`.
+    texts += ["setattr" for each in instructions if each.opname == "STORE_ATTR"]
     inner = [_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
     kinds = zip((variables, [*code.co_names, *texts], imports), *inner, strict=True)
     return tuple(tuple({name for names in kind for name in names}) for kind in kinds)

@@ -8,6 +8,7 @@ from torch import nn
 
 from modelzoo.layers import Attention
 from modelzoo.layers.dispatch.stock import why_changed
+from modelzoo.layers.fusion.lora import is_lora
 from modelzoo.layers.fusion.step import Branch, Fusion, Seam
 from modelzoo.platforms import strict
 from modelzoo.runtime.inspection.model_info import evaluating
@@ -59,7 +60,7 @@ def _reports(log: list[Seam], names: dict[Any, str], served: nn.Module) -> dict[
             report.obstacle = report.obstacle or f"{'it' if host is guest else name_of(guest)} {obstacle}"
         elif guest is not host and (short := name_of(guest).rpartition(".")[2]) not in report.joined:
             report.joined.append(short)
-    for parent in served.modules():
+    for parent in (module for module in served.modules() if not (is_lora(module) and names[module] in reports)):
         for child in parent.children():
             if isinstance(child, nn.Linear | Attention) and names[child] not in reports and why_changed(parent):
                 reports[names[child]] = SeamReport(obstacle=f"{type(parent).__name__} calls it outside a seam")

@@ -1,6 +1,7 @@
 """When a cache block may serve another request than the one that filled it, or be given back early."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from hashlib import blake2b
 
@@ -55,6 +56,10 @@ class CacheValidator:
 
     def forget(self) -> None:
         self._salt: bytes | None = None
+
+    @property
+    def impure(self) -> Mapping[str, str]:
+        return self._verdict.impure
 
     def allows_sliding(self, info: ModelInfo) -> bool:
         """Code that must see every token, or that may read or edit the cache in its own way, gets no reuse at all."""

@@ -72,6 +72,12 @@ class Scheduler(Generic[R]):
             raise MemoryError("The cache can no longer grow to hold a request: the device's free memory has shrunk.")
         return chunks
 
+    def retract(self, chunks: Iterable[Chunk[R]]) -> None:
+        """Take the last step back, which only a call that shares no blocks may do. Its requests keep their blocks."""
+        for request, start, _, is_last in chunks:
+            request.computed = start
+            request.length -= is_last
+
     def change_policy(self, policy: CachePolicy) -> None:
         """What has run so far may be found under the old salt. Running requests then offer nothing more."""
         for request in self._running if self.block_manager.policy.keeps else ():

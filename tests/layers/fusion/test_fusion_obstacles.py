@@ -46,7 +46,7 @@ def test_a_hook_keeps_what_it_saw_of_a_fused_blocks_input(fused):
 @on_each_kernel_set
 def test_the_last_block_finishes_only_the_rows_that_the_head_reads(monkeypatch, family):
     model, prompts, rows, finish = tiny_model(family), [[1, 2, 3], [4] * 6], [], seams._matmul
-    monkeypatch.setattr(seams, "_matmul", lambda *args: rows.append(len(args[4])) or finish(*args))
+    monkeypatch.setattr(seams, "_matmul", lambda *args: rows.append(len(args[3])) or finish(*args))
     results = Engine(model).generate(prompts, max_new_tokens=1)
     assert rows[:5] == [9] * 5 and set(rows[5:]) == {2}  # A dense block, and the next one's first projection.
     with use_platform("native"):

@@ -12,7 +12,7 @@ import modelzoo
 from modelzoo import Engine, layers
 from modelzoo.checkpoint import reading
 from modelzoo.platforms import collectives, strict, use_platform
-from modelzoo.runtime.execution import graphs
+from modelzoo.runtime.graphs import steps as graphs
 from tests.families import MOE_FAMILIES, fields_of
 from tests.models.loading.test_adapters import save_adapter
 from tests.models.parallel.ranks import assert_same_on_all_ranks, counted_sums, noting, on_ranks
@@ -66,7 +66,7 @@ def every_family(checkpoints):
             explanation = modelzoo.explain(split)
             assert not any(explanation.fusion_obstacles.values()) and not explanation.kept_whole
             no_graphs = "gloo cannot be recorded on the cuda platform" if ON_GPU else None
-            assert engine._core.runner.graphs.obstacle == no_graphs
+            assert (engine._core.runner.graphs.obstacle or [None])[0] == no_graphs
 
 
 @pytest.mark.parametrize("size", [2, 4])
@@ -265,7 +265,9 @@ def inside_a_graph(checkpoints):
                 results = Engine(split).generate(prompts, max_new_tokens=30)
                 # The prompts, the first decode step, and the one that is recorded. All later ones are replays.
                 assert recorded == [False] * 10 + [True] * 5
-                with mock.patch.object(graphs, "obstacle_to_graphs", lambda _: "they are switched off"):
+                with mock.patch.object(
+                    graphs, "obstacle_to_graphs", lambda *_: graphs.Obstacle("they are switched off")
+                ):
                     unrecorded = Engine(split).generate(prompts, max_new_tokens=30)
             for result, expected in zip(results, unrecorded, strict=True):
                 assert result.token_ids == expected.token_ids

@@ -1,6 +1,5 @@
-"""When decode steps are recorded and replayed. Without a GPU, a stand-in recorder checks the bookkeeping."""
+"""When decode steps are recorded and replayed. Without a GPU, the CPU records them by a GPU's rules."""
 
-import random
 from functools import partial
 
 import pytest
@@ -8,9 +7,8 @@ import torch
 
 import modelzoo
 from modelzoo import Engine
-from modelzoo.layers import Attention, RaggedBatch, RMSNorm
-from modelzoo.platforms import current_platform, use_platform
-from modelzoo.platforms.builtin import CpuPlatform, CudaPlatform
+from modelzoo.layers import RaggedBatch, RMSNorm
+from modelzoo.platforms import use_platform
 from modelzoo.runtime.execution import runner
 from modelzoo.runtime.execution.advance import Advance
 from tests.families import fields_of
@@ -27,7 +25,6 @@ from tests.support import (
 )
 
 SETTINGS = {"scale": 1.0}
-LOG = []
 
 
 class Scaled(RMSNorm):
@@ -35,46 +32,6 @@ class Scaled(RMSNorm):
 
     def forward_native(self, x):
         return super().forward_native(x) * self.alpha * SETTINGS["scale"]
-
-
-class StandInRecorder:
-    def __init__(self, device):
-        pass
-
-    def record(self, step, *, refuse_waits):
-        first = [step()]  # Recording has run the step, which must not run twice.
-        return lambda: first.pop() if first else step()
-
-
-class PlatformLikeAGpu(CpuPlatform):
-    """A GPU's rules for graphs over the CPU's kernels, which are far quicker than Triton's interpreter."""
-
-    graph_recorder = StandInRecorder
-    records_user_code = queues_replays = True
-    graph_rows = CudaPlatform.graph_rows
-
-
-@pytest.fixture
-def recorded(monkeypatch):
-    """One entry for each graph that has been recorded: how often it has been replayed."""
-    counts, platform = [], current_platform() if ON_GPU else PlatformLikeAGpu()
-    if platform.graph_recorder is None:
-        pytest.skip(f"the {platform.name} platform has no graphs")
-
-    class Counting(platform.graph_recorder):
-        def record(self, step, **options):
-            replay, index = super().record(step, **options), len(counts)
-            counts.append(0)
-
-            def counted():
-                counts[index] += 1
-                return replay()
-
-            return counted
-
-    monkeypatch.setattr(platform, "graph_recorder", Counting)
-    with use_platform(platform):
-        yield counts
 
 
 def small(tiny, **parts):
@@ -144,7 +101,9 @@ def test_a_shrinking_batch_keeps_its_graph_until_its_size_has_settled(tiny, reco
     engine, fills, finalize = Engine(small(tiny)), [], RaggedBatch.finalize
     check(engine, random_prompts(1, 2, 1), [3, 4, 9])
     assert recorded == [4, 2]  # None for two rows. The graph for four also served one step of two rows and two of one.
-    monkeypatch.setattr(RaggedBatch, "finalize", lambda batch, size: fills.append(size) or finalize(batch, size))
+    monkeypatch.setattr(
+        RaggedBatch, "finalize", lambda batch, to: fills.append(to and to.tokens) or finalize(batch, to)
+    )
     check(engine, random_prompts(1, 2, 1), [3, 4, 9])
     assert fills == [None, 4, 4, 4, 1]  # The last, though its one request goes on as before.
 
@@ -195,7 +154,8 @@ def test_a_subclass_gets_graphs_that_never_go_stale(tiny, recorded, monkeypatch)
     check(engine)
     monkeypatch.setitem(SETTINGS, "scale", 0.5)
     check(engine)
-    assert recorded == [2, 2, 2]
+    check(engine)
+    assert recorded == [2, 2, 5]
 
 
 def test_a_patched_built_in_class_counts_as_a_change(tiny, recorded, monkeypatch):
@@ -205,64 +165,6 @@ def test_a_patched_built_in_class_counts_as_a_change(tiny, recorded, monkeypatch
     check(engine)
     monkeypatch.undo()
     check(engine)
-
-
-def test_a_hook_switches_graphs_off_until_it_is_removed(tiny, recorded):
-    engine = Engine(small(tiny))
-    with engine.model.model.layers[0].mlp.register_forward_hook(lambda _, args, out: -out):
-        check(engine)
-        assert "model.layers.0.mlp has a hook" in str(modelzoo.explain(engine.model))
-    assert not recorded
-    check(engine)
-    assert recorded
-
-
-class OptsOut(RMSNorm):
-    capturable = False
-
-
-class Counts(RMSNorm):
-    calls = 0
-
-    def forward_native(self, x):
-        self.calls += 1
-        return super().forward_native(x)
-
-
-class Logs(RMSNorm):
-    def forward_native(self, x):
-        LOG.append(len(x))
-        return super().forward_native(x)
-
-
-class Draws(RMSNorm):
-    def forward_native(self, x):
-        return super().forward_native(x) * (random.random() < 2)
-
-
-class Waits(RMSNorm):
-    def forward_native(self, x):
-        return super().forward_native(x) * (1 if x.isfinite().all().item() else 0)
-
-
-class ReadsLengths(Attention):
-    def forward(self, q, k, v, batch=None):
-        assert batch is None or batch.num_tokens > 0
-        return super().forward(q, k, v, batch)
-
-
-@pytest.mark.parametrize(
-    "part", [OptsOut, Counts, Logs, Draws, ReadsLengths, pytest.param(Waits, marks=pytest.mark.gpu)]
-)
-def test_code_that_a_graph_would_falsify_runs_eagerly(tiny, recorded, part):
-    engine = Engine(small(tiny, **{part.slot: part}))
-    check(engine, max_new_tokens=5)
-    assert not recorded
-    if part is Counts:
-        assert engine.model.model.norm.calls == 5 + 1  # One more for the check itself.
-    assert torch.randn(4, device=engine.model.device).isfinite().all()
-    check(Engine(small(tiny)))
-    assert recorded
 
 
 @pytest.mark.gpu

@@ -1,0 +1,1 @@
+"""Steps, or pieces of them, that are replayed with no Python."""
