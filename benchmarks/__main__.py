@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import cpu_layers, kernels, llama_cpp_peer, training
+from benchmarks import changes, cpu_layers, kernels, llama_cpp_peer, training
 from benchmarks.contenders import COMPILED, IN_FP32, scoring_bytes
 from benchmarks.race import time_model
 from benchmarks.shapes import SHAPES
@@ -17,7 +17,7 @@ from benchmarks.variants import VARIANTS, Variant
 from modelzoo.platforms import platform_for, resolve_device
 from modelzoo.throughput import tables
 from modelzoo.throughput.timing import Ceilings, Timing
-from modelzoo.throughput.workloads import KINDS, USUAL_KINDS
+from modelzoo.throughput.workloads import KINDS, USUAL_KINDS, Workload
 
 SMALL_SHAPE = "Llama-3.2-1B"
 SMALL_CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -50,6 +50,12 @@ def main() -> None:
             from benchmarks.chart import draw
 
             draw(panels, platform_for(device).describe(device)["Device"], arguments.chart)
+    if "changes" in arguments.workloads:
+        kinds = [Workload.standard(kind, on_cpu) for kind in arguments.changed_workloads]
+        for shape in arguments.shapes:
+            tables.header(f"{shape}, share of the stock rate", *arguments.changed_workloads, "First call, s more")
+            for name, delay, found in changes.shares(shape, arguments.changes, kinds, device, arguments.rounds):
+                tables.row(name, *(f"{share:.0%}" for share in found), f"{delay:.1f}")
     if "scoring-memory" in arguments.workloads:
         tables.header("Scoring 32,768 tokens", "MiB beyond the weights and the cache")
         for shape in arguments.shapes:
@@ -85,7 +91,7 @@ def main() -> None:
 
 def _parse_arguments(device: torch.device) -> argparse.Namespace:
     by_platform = {"cuda": ["scoring-memory", "kernels", "training"], "cpu": ["layers", "command-line"]}
-    workloads = [*KINDS, *VARIANTS, "startup", "harness", *by_platform.get(platform_for(device).name, [])]
+    workloads = [*KINDS, *VARIANTS, "changes", "startup", "harness", *by_platform.get(platform_for(device).name, [])]
     on_gpu = ["Llama-3.2-1B", "Llama-3.1-8B", "gemma-2-2b", "Qwen1.5-MoE-A2.7B"]
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     shapes_help = f"checkpoints' folders or Hub ids or, for random weights: {', '.join(SHAPES)}"
@@ -93,9 +99,11 @@ def _parse_arguments(device: torch.device) -> argparse.Namespace:
     add("--shapes", nargs="+", default=["SmolLM2-135M"] if device.type == "cpu" else on_gpu, help=shapes_help)
     add("--workloads", nargs="+", choices=workloads, default=USUAL_KINDS)
     add("--kernels", nargs="+", choices=kernels.GROUPS, default=kernels.GROUPS, help="parts of the kernel table")
+    add("--changes", nargs="+", choices=changes.CHANGES, default=changes.CHANGES, help="rows of the table of changes")
+    add("--changed-workloads", nargs="+", choices=USUAL_KINDS, default=["decode", "offline"], help="its columns")
     add("--no-peers", dest="with_peers", action="store_false", help="time modelzoo alone")
     add("--no-compile", dest="with_compiled", action="store_false", help="leave out compiled transformers")
-    add("--rounds", type=int, default=1, help="on the CPU: how often contenders take turns, for a median of each")
+    add("--rounds", type=int, default=1, help="how often changes, and peers on the CPU, take turns, for a median")
     add("--chart", type=Path, help="also draw the model table in this image file")
     return parser.parse_args()
 

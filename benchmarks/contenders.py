@@ -27,16 +27,10 @@ _PEER_BATCH_ELEMENTS = 1 << 19
 
 @contextmanager
 def _subclassed(model: CausalLM, workload: Variant) -> Iterator[None]:
-    """Within the block, the family, blocks and norms are empty subclasses, or the norms have only `forward_native`."""
-
-    def subclass(builtin: Any) -> type:
-        own = {"forward_native": lambda self, x: builtin.forward_native(self, x)} if workload.native_norms else {}
-        return type("Mine", (builtin,), own)
-
-    slots = ("norm",) if workload.native_norms else ("norm", "block") if workload.empty_subclasses else ()
-    classes: dict[Any, type] = {each: type(each) for each in model.modules() if getattr(each, "slot", None) in slots}
-    classes |= {model: type(model)} if workload.empty_subclasses else {}
-    subclasses = {builtin: subclass(builtin) for builtin in set(classes.values())}
+    """Within the block, the family, blocks and norms are empty subclasses, if the workload says so."""
+    parts = [model, *(each for each in model.modules() if getattr(each, "slot", None) in ("norm", "block"))]
+    classes: dict[Any, type] = {each: type(each) for each in parts if workload.empty_subclasses}
+    subclasses = {builtin: type("Mine", (builtin,), {}) for builtin in set(classes.values())}
     for module, builtin in classes.items():
         module.__class__ = subclasses[builtin]
     yield

@@ -63,7 +63,7 @@ def _in_turns(
     """A shared processor's speed drifts within a minute, so all stay loaded and follow one another closely."""
     model = our_model(shape, device)
     with ExitStack() as stack:
-        # Our CPU kernels change how a process's allocator behaves, which would speed transformers up.
+        # Each peer has an allocator and threads of its own.
         processes = {name: stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"))) for name in peers}
 
         def peer_seconds(name: str, workload: Variant) -> float | None:

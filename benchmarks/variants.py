@@ -12,7 +12,6 @@ VARIANTS = ("sampled", "batches", "long", "subclass", "stream", "queue", "invari
 class Variant(Workload):
     #: What sets it apart, if anything.
     condition: str = ""
-    native_norms: bool = False
     empty_subclasses: bool = False
     batch_invariant: bool = False
     streams: bool = False
@@ -28,10 +27,7 @@ class Variant(Workload):
             "sampled": [replace(decode, condition="top-p", sampling=Options(temperature=0.8, top_p=0.9))],
             "batches": [replace(decode, condition=f"batch {n}", prompt_lengths=lengths * n) for n in (2, 4, 8, 16, 32)],
             "long": [replace(decode, condition=f"context {long:,}", prompt_lengths=[long])],
-            "subclass": [
-                replace(decode, condition="empty subclasses", empty_subclasses=True),
-                replace(decode, condition="subclassed norms", native_norms=True),
-            ],
+            "subclass": [replace(decode, condition="empty subclasses", empty_subclasses=True)],
             "stream": [replace(decode, condition="streamed", streams=True)],
             "invariant": [
                 replace(plain[kind], condition="batch-invariant", batch_invariant=True) for kind in USUAL_KINDS
@@ -44,6 +40,5 @@ class Variant(Workload):
 
     @property
     def has_peers(self) -> bool:
-        is_changed = self.native_norms or self.empty_subclasses
-        is_usual = not (self.sampling["temperature"] or is_changed or self.batch_invariant or self.streams)
+        is_usual = not (self.sampling["temperature"] or self.empty_subclasses or self.batch_invariant or self.streams)
         return not self.condition or (self.kind == "decode" and is_usual)

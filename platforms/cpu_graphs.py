@@ -1,21 +1,25 @@
 """A decode step as a list of launches, which compiled code replays with no Python between them."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from modelzoo.platforms.cpu import recording
 from modelzoo.platforms.cpu.memory import Pool
+from modelzoo.platforms.overrides import dispatching
 from modelzoo.platforms.tracing import uncompiled
 
 #: What these operators do, or what follows them, may differ from one step to the next.
 _UNREPEATABLE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
+_HOST_READS = {"__float__", "__int__", "__index__", "__repr__", "__array__", "__dlpack__", "tolist", "apply_", "map_"}
+_TAKE_NUMBERS = {"tensor", "as_tensor", "asarray", "new_tensor", "__getitem__", "__setitem__"}
 _SIMPLE = {torch.Tag.pointwise, torch.Tag.reduction}
 _PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -61,6 +65,21 @@ class Tape(TorchDispatchMode):
         return [Launches(entry) if isinstance(entry, list) else entry for entry in self._entries]
 
 
+class _NoHostReads(TorchFunctionMode):
+    """Refuses the reads that pass no operator, and so would pass the tape by."""
+
+    only_watches = True
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, values = getattr(function, "__name__", ""), (*args, *(kwargs or {}).values())
+        if name in ("__getitem__", "__setitem__") and isinstance(args[1], tuple):
+            values = (*args[1], *args[2:])
+        lists = [value for value in values if name in _TAKE_NUMBERS and isinstance(value, list | tuple)]
+        if name in _HOST_READS or any(isinstance(leaf, Tensor) for leaf in tree_leaves(lists)):
+            raise RuntimeError(f"it reads a tensor's values on the host, through {name}")
+        return dispatching(function)(*args, **kwargs or {})
+
+
 class CpuGraphRecorder:
     def __init__(self, device: torch.device) -> None:
         self._memory = Pool()
@@ -68,7 +87,8 @@ class CpuGraphRecorder:
     def record(self, step: Callable[[], Tensor], *, refuse_waits: bool) -> Callable[[], Tensor]:
         recording.tape = tape = Tape(self._memory)
         try:
-            with uncompiled(), tape:  # The tape would miss compiled kernels.
+            # The tape would miss compiled kernels.
+            with uncompiled(), _NoHostReads() if refuse_waits else nullcontext(), tape:
                 output = step()
         finally:
             recording.tape = None

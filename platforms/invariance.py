@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from modelzoo.platforms.fused import FusedKernels
+from modelzoo.platforms.overrides import dispatching
 from modelzoo.platforms.selection import platform_for
 from modelzoo.platforms.switches import Switched, switches
 
@@ -36,7 +37,7 @@ class _Rerouting(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         route, kwargs = _ROUTES.get(function), kwargs or {}
         if route is None or not switches.batch_invariant or "out" in kwargs:
-            return function(*args, **kwargs)
+            return dispatching(function)(*args, **kwargs)
         return route(function, *args, **kwargs)
 
 

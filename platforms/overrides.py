@@ -1,16 +1,17 @@
 """Changes to PyTorch's own functions. A kernel calls none of them, so only `forward_native` would follow those."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from operator import itemgetter
-from types import BuiltinFunctionType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch._C import _len_torch_function_stack, _pop_torch_function_stack, _push_on_torch_function_stack
 from torch.compiler import is_compiling
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, handle_torch_function
 
 #: The functions with which the layers' reference paths compute.
 FUNCTIONAL = ("linear", "embedding", "silu", "gelu", "layer_norm", "dropout", "scaled_dot_product_attention")
@@ -53,6 +54,25 @@ def only_modes(modes: Sequence[TorchFunctionMode] = ()) -> Iterator[None]:
         yield
     finally:
         _set_modes(before)
+
+
+def dispatching(function: Any) -> Any:
+    """For a mode's handler: the function that has come to it.
+
+    PyTorch's Python functions pass themselves on by name. After a monkeypatch, the patch would so be applied twice.
+    """
+    if _is_foreign(function):
+        dispatcher = sys._getframe(2)
+        caller = dispatcher.f_back if dispatcher.f_code is handle_torch_function.__code__ else None
+        if caller is not None and not caller.f_code.co_freevars:
+            return FunctionType(caller.f_code, caller.f_globals)
+    return function
+
+
+def _is_foreign(function: Any) -> bool:
+    if isinstance(function, FunctionType):
+        return not function.__globals__.get("__name__", "").startswith("torch.")
+    return not type(function).__module__.startswith(("builtins", "torch"))
 
 
 def _is_heeded(mode: TorchFunctionMode) -> bool:

@@ -41,6 +41,11 @@ class Shifted(RMSNorm):
         return super().forward_native(x) + present_shift()
 
 
+class ReadsTheEnvironment(RMSNorm):
+    def forward_native(self, x):
+        return super().forward_native(x) + float(os.environ.get("MODELZOO_TEST_SHIFT", 0))
+
+
 class Scaling(TorchFunctionMode):
     def __init__(self, function, factor=-1.5):
         super().__init__()
@@ -89,6 +94,8 @@ def first(model):
 #: Each gives a context manager.
 EDITS = {
     "hook": lambda model: first(model).mlp.register_forward_hook(lambda _, args, out: -out),
+    "hook on a block": lambda model: model.model.layers[1].register_forward_hook(lambda _, args, out: out + 0.2),
+    "impure class": lambda model: assigned(first(model).post_attention_layernorm, "__class__", ReadsTheEnvironment),
     "pre-hook": lambda model: model.lm_head.register_forward_pre_hook(lambda _, args: (args[0].flip(-1),)),
     "weight": lambda model: edited(first(model).self_attn.qkv_proj.weight),
     "one row": lambda model: edited(first(model).self_attn.o_proj.weight[3]),
@@ -216,11 +223,6 @@ def test_a_checkpointed_block_is_computed_again_under_the_same_mode():
             loss = model(ids, labels=ids).loss
         gradients.append(torch.autograd.grad(loss, list(model.parameters())))
     torch.testing.assert_close(*gradients)
-
-
-class ReadsTheEnvironment(RMSNorm):
-    def forward_native(self, x):
-        return super().forward_native(x) + float(os.environ.get("MODELZOO_TEST_SHIFT", 0))
 
 
 @pytest.mark.parametrize("part", [Shifted, ReadsTheEnvironment])

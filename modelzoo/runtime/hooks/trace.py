@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
 from modelzoo.models import CausalLMOutput
+from modelzoo.platforms.overrides import dispatching
 
 #: A trace keeps its tensors alive, and a hook may run a whole model.
 _MAX_OPERATIONS = 256
@@ -43,7 +44,7 @@ class Operation(NamedTuple):
     @property
     def signature(self) -> Hashable:
         """A strength of zero hides what an edit does. Other numbers may change at every step."""
-        return self.function, *(
+        return getattr(self.function, "__code__", self.function), *(
             value == 0 for value in (*self.args, *self.kwargs.values()) if type(value) in (int, float)
         )
 
@@ -78,11 +79,13 @@ class Trace(TorchFunctionMode):
         self.is_whole = True
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling():
+            return function(*args, **(kwargs or {}))
+        function = dispatching(function)
         result = function(*args, **(kwargs or {}))
-        if not torch.compiler.is_compiling():
-            self.is_whole = len(self.operations) < _MAX_OPERATIONS
-            if self.is_whole:
-                self.operations.append(Operation(function, args, kwargs or {}, result))
+        self.is_whole = len(self.operations) < _MAX_OPERATIONS
+        if self.is_whole:
+            self.operations.append(Operation(function, args, kwargs or {}, result))
         return result
 
     def is_plain_arithmetic(self) -> bool:

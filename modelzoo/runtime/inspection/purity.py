@@ -29,6 +29,8 @@ def why_impure(info: ModelInfo, state: PythonState) -> str | None:
         return f"uses {state.effect}"
     if any(module not in info.names and why_intercepted(module) for module in state.modules):
         return "calls a module that has a hook"
+    if info.device.type != "cpu" and any(tensor.is_cpu and tensor.numel() > 1 for tensor in state.tensors):
+        return "reads a tensor on the host"
     if state.reads_memory and not platform_for(info.device).records_any_kernel:
         return "may compute outside PyTorch"
     return None

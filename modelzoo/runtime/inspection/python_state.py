@@ -1,5 +1,6 @@
 """What the user's code in a model can reach from Python, noted so that it can be compared or put back."""
 
+import ctypes
 import dis
 import operator
 import pickle
@@ -122,7 +123,8 @@ class _Walk:
             )
 
     def _named(self) -> Iterator[Any]:
-        yield from (vars(module).get(name) for module in self._python_modules for name in self.names)
+        for value in (vars(module).get(name) for module in self._python_modules for name in self.names):
+            yield from (value, _constructor_of(value))
         names, names_anything = self.names | self._library_names, not _NAMES_ANYTHING.isdisjoint(self.names)
         for name, member in self._members:
             if names_anything or name in names or name.startswith(("__", "forward_", "decline_")):
@@ -189,6 +191,10 @@ class _Walk:
             self._queue += (*map(sys.modules.get, imports), function.__defaults__, function.__kwdefaults__)
             self._watch(_namespace(function.__globals__, variables))
             self._watch(_namespace(vars(function)))
+            cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+            enclosed = (_contents_of(cell)[0] for name, cell in cells if name != "__class__")
+            named = (*map(function.__globals__.get, variables), *enclosed)
+            self._queue += (_constructor_of(each) for each in named)
 
     def _visit_object(self, value: Any) -> None:
         cls = type(value)
@@ -233,6 +239,11 @@ class _Walk:
         is_library = package in sys.stdlib_module_names or (is_installed and package not in self._own_packages)
         self.is_opaque |= is_library
         return not is_library
+
+
+def _constructor_of(value: Any) -> Any:
+    """Only a class that the code names can be built during a step."""
+    return value.__init__ if isinstance(value, type) and isinstance(value.__init__, FunctionType) else None  # type: ignore[misc]
 
 
 def _package(module_name: str) -> str:
@@ -327,8 +338,10 @@ def _contents_of(cell: CellType) -> list[Any]:
 
 
 def _address_of(tensor: Tensor) -> list[Any]:
-    """A graph repeats in-place work on the device, but not on the host."""
+    """A graph repeats in-place work on the device, but freezes a number that it is given from the host."""
     if tensor.layout != torch.strided:
         return []
+    is_number = tensor.is_cpu and tensor.numel() == 1 and type(tensor) in (Tensor, nn.Parameter)
     edits = tensor._version if tensor.is_cpu and not tensor.is_inference() else 0
-    return [tensor.data_ptr(), edits, str(tensor.dtype), *tensor.shape, *tensor.stride()]
+    value = ctypes.string_at(tensor.data_ptr(), tensor.itemsize) if is_number else None
+    return [tensor.data_ptr(), edits, value, str(tensor.dtype), *tensor.shape, *tensor.stride()]

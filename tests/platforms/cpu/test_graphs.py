@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import math
 
 import pytest
 import torch
@@ -101,3 +102,35 @@ def test_a_graphs_memory_does_not_grow_with_depth_and_leaves_with_its_engine():
         del engine
         assert blocks() == before
     assert counts[0] == counts[1] > 0
+
+
+HOST_READS = {
+    "tensor": lambda row: torch.tensor([row[0]]),
+    "legacy constructor": lambda row: torch.Tensor([row[0]]),
+    "list of indices": lambda row: row[None][:, [row.argmax()]][0],
+    "text": lambda row: "-" in str(row[0]),
+    "apply_": lambda row: row.clone().apply_(abs),
+    "number": lambda row: math.tanh(row[0]),
+}
+
+
+@pytest.mark.parametrize("read", HOST_READS.values(), ids=list(HOST_READS))
+def test_no_value_that_a_part_reads_on_the_host_is_frozen(read):
+    class Reads(RMSNorm):
+        def forward_native(self, x):
+            rows = super().forward_native(x).flatten(0, -2)
+            return torch.stack([row + read(row) for row in rows]).view(x.shape)
+
+    model = tiny_model(parts={"model.layers.0.input_layernorm": Reads})
+    assert_same_without_graphs(model, random_prompts(3, 2), max_new_tokens=6)
+
+
+def test_a_parts_operators_give_the_same_bits_in_a_replay(replays):
+    class Busy(RMSNorm):
+        def forward_native(self, x):
+            top = (y := super().forward_native(x)).topk(9)
+            shifted = ((y * 99).long() >> 2).to(y) / 25
+            return torch.where(y > 0, y, shifted).scatter(-1, top.indices, 1.0) / y.std(-1, keepdim=True)
+
+    assert_same_without_graphs(tiny_model(parts={"norm": Busy}), random_prompts(3, 2), max_new_tokens=6)
+    assert replays

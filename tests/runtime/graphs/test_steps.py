@@ -158,6 +158,24 @@ def test_a_subclass_gets_graphs_that_never_go_stale(tiny, recorded, monkeypatch)
     assert recorded == [2, 2, 5]
 
 
+def test_a_graph_follows_a_helpers_constructor_and_a_number_in_a_tensor_on_the_host(tiny, recorded, monkeypatch):
+    shift = torch.tensor(0.0, device="cpu")
+
+    class Helper:
+        def __init__(self, x):
+            self.value = x * SETTINGS["scale"] + shift
+
+    class Helped(RMSNorm):
+        def forward_native(self, x):
+            return Helper(super().forward_native(x)).value
+
+    engine = Engine(small(tiny, norm=Helped))
+    for change in (int, partial(monkeypatch.setitem, SETTINGS, "scale", 0.5), partial(shift.data.add_, 1)):
+        change()
+        check(engine)
+    assert len(recorded) == 3
+
+
 def test_a_patched_built_in_class_counts_as_a_change(tiny, recorded, monkeypatch):
     engine = Engine(small(tiny))
     check(engine)

@@ -273,6 +273,12 @@ def test_watching_leaves_no_trace():
     assert len(Engine(model).generate(random_prompts(5, 4), max_new_tokens=2)) == 2
 
 
+def test_a_patched_function_in_a_hook_is_applied_once(monkeypatch):
+    monkeypatch.setattr(F, "softsign", lambda x, original=F.softsign: 2 * original(x))
+    model, prompts = hooked(lambda out: F.softsign(out)), random_prompts(4, 2)
+    assert_follows(model, prompts, Engine(model).generate(prompts, max_new_tokens=3))
+
+
 def test_a_hook_that_removes_itself_stays_removed():
     model, prompts = tiny_model(), random_prompts(4)
     handle = model.model.norm.register_forward_hook(lambda *_: handle.remove())
