@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cache
 from types import FunctionType
 from typing import Any
@@ -49,7 +50,8 @@ class Compiler:
 @cache
 def load() -> None:
     """PyTorch's compiler patches `nn.Module` when it first runs, which later would look like a change to the model."""
-    torch.compile(lambda: None, backend="eager")()
+    with suppress(Exception):
+        torch.compile(lambda: None, backend="eager")()
 
 
 def _compile(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -82,9 +82,11 @@ class Pieces:
     def drop(self) -> None:
         self._recordings = Recordings()
         self._regions: dict[_Scope, _Region] = {}
-        #: Pieces run one at a time, so those with like inputs share the memory for them.
-        self._inputs: dict[Hashable, Tensor] = {}
+        #: Pieces run one at a time, so they share the memory for their inputs and their results.
+        self._buffers: dict[Hashable, Tensor] = {}
         self._angles: dict[nn.Module, _Angles] = {}
+        self._batch: Any = None
+        self._padded: Any = None
 
     def follow(self, info: ModelInfo, impure: Iterable[str]) -> None:
         """Before a call's first step, and after its caller has changed something. Another hook costs no old piece."""
@@ -145,7 +147,9 @@ class Pieces:
 
             def work() -> Tensor:
                 cache.set_visits(region.attention, visits)
-                return function(root, *padded[: len(args)], **dict(zip(kwargs, padded[len(args) :], strict=True)))
+                result = function(root, *padded[: len(args)], **dict(zip(kwargs, padded[len(args) :], strict=True)))
+                is_rows = _has_rows(result, self._shape.tokens)
+                return self._buffer("output", result).copy_(result) if is_rows else result
 
             output = self._run_new(key, region, work, given.copies)
             region.graphs[key] = cache.visits_of(region.attention)
@@ -250,14 +254,17 @@ class Pieces:
 
     def _input(self, name: Hashable, like: Tensor) -> Tensor:
         key = name, self._shape.tokens, self._rows, like.shape, like.dtype, like.device, like.layout
-        if (buffer := self._inputs.get(key)) is None:
+        if (buffer := self._buffers.get(key)) is None:
             if not _has_rows(like, self._rows) or like.device != self._batch.cache.device:
                 raise _Unfit
-            shape = (self._shape.tokens, *like.shape[1:])
-            if (buffer := self._inputs.get(shared := (name, shape, like.dtype))) is None:
-                buffer = self._inputs[shared] = like.new_zeros(shape)
-            self._inputs[key] = buffer
+            buffer = self._buffers[key] = self._buffer(name, like)
         return buffer
+
+    def _buffer(self, name: Hashable, like: Tensor) -> Tensor:
+        key = name, shape, _ = name, (self._shape.tokens, *like.shape[1:]), like.dtype
+        if key not in self._buffers:
+            self._buffers[key] = like.new_zeros(shape)
+        return self._buffers[key]
 
 
 def _has_rows(value: Any, rows: int) -> bool:

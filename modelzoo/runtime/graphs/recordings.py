@@ -24,7 +24,7 @@ class Recordings:
     ) -> tuple[Tensor, str | None]:
         """Do work that has no replay yet, and say why it cannot get one, if so. `python` is that of the user's code."""
         if key in self.warm:
-            failure = self._record(key, work, batch, refuse_waits=python is not None or not batch.is_decode)
+            failure = self._record(key, work, batch, refuse_waits=python is not None)
             return (work() if failure else self.replays[key]()), failure
         watched = () if python is None else (python, random_state(python))
         output = work()

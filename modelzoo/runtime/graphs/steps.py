@@ -16,6 +16,7 @@ from modelzoo.platforms.collectives import backend_of
 from modelzoo.platforms.switches import switches
 from modelzoo.runtime.graphs.recordings import Recordings
 from modelzoo.runtime.inspection.model_info import ModelInfo
+from modelzoo.runtime.inspection.purity import why_impure
 from modelzoo.runtime.inspection.python_state import PythonState
 from modelzoo.runtime.rank_group import RankGroup
 from modelzoo.runtime.requests.options import SamplingParams
@@ -60,10 +61,12 @@ class StepGraphs:
             self.drop()
             self._valid_for, self._python, self._failures = (info, info.switches()), None, {}
         self._info, self.obstacle = info, obstacle_to_graphs(info, impure)
-        if self.obstacle is None and True in self._failures:
-            self.obstacle = Obstacle(self._failures[True], allows_pieces(info))
         if self._python is None and self.obstacle is None and info.user_modules:
             self._python = info.python_state()
+            if reason := why_impure(info, self._python):  # Within a call, it may have changed since it was probed.
+                self._failures[True] = f"a module {reason}"
+        if self.obstacle is None and True in self._failures:
+            self.obstacle = Obstacle(self._failures[True], allows_pieces(info))
 
     def are_stale(self) -> bool:
         return self._python is not None and not self._python.are_current()

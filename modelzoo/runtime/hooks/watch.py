@@ -1,6 +1,7 @@
 """Watching the hooks while a step calls them. The probe may not, so each edit is judged by what it really does."""
 
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -30,13 +31,13 @@ _MAX_FINDINGS = 1024
 class _Watched:
     """Stands in a hook's place for the length of a step."""
 
-    watch: "HookWatch"
+    watch: "weakref.ref[HookWatch]"
     hook: Callable[..., Any]
     key: int
     is_after: bool
 
     def __call__(self, module: nn.Module, *seen: Any) -> Any:
-        return self.watch.call(self, module, seen)
+        return self.hook(module, *seen) if (watch := self.watch()) is None else watch.call(self, module, seen)
 
 
 class HookWatch:
@@ -50,7 +51,7 @@ class HookWatch:
         self._first: Callable[[], None] | None = None
         self._watched: dict[int, _Watched] = {}
         self._findings: dict[Hashable, Finding] = {}
-        self._batch: RaggedBatch
+        self._batch: Any = None
         #: Whether a hook has read this step's ids or positions, and so may have told later ones which rows to pick.
         self._knows_rows = False
         #: The thread whose step is running, unless it is within a hook.
@@ -71,7 +72,7 @@ class HookWatch:
                     table[key] = self._stand_in(hook, key, is_after)
             yield
         finally:
-            self._thread = self._first = None
+            self._thread = self._first = self._batch = None
             for table, _ in tables:
                 table.update({key: _own(hook) for key, hook in table.items()})
 
@@ -109,7 +110,7 @@ class HookWatch:
     def _stand_in(self, hook: Any, key: int, is_after: bool) -> _Watched:
         """The same one at every step, or fusion would see a change."""
         if (known := self._watched.get(key)) is None or known.hook is not _own(hook):
-            known = self._watched[key] = _Watched(self, _own(hook), key, is_after)
+            known = self._watched[key] = _Watched(weakref.ref(self), _own(hook), key, is_after)
         return known
 
     def _check(self, hook_id: int, module: nn.Module, trace: Trace, shown: Any, passed: Any) -> None:

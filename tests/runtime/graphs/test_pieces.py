@@ -1,9 +1,12 @@
 """Hooks and impure code run at every step, on real rows alone, while the rest of the model is replayed."""
 
+import io
 import logging
 import random
 import sys
 import time
+import weakref
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -294,3 +297,23 @@ def test_blocks_may_pass_values_on_through_their_arguments(recorded, carrier):
     model = tiny_model(num_hidden_layers=3, parts={"model.layers.0": First, "model.layers.2": Last})
     model.model.layers[1].register_forward_hook(record_and_steer)
     assert_as_native(Engine(model), random_prompts(4, 2, 3))
+
+
+def test_a_hooked_engine_gives_its_cache_back_with_no_collection(recorded):
+    engine = Engine(tiny_model())
+    engine.model.model.layers[0].register_forward_hook(lambda _, args, out: -out)
+    for release in (Engine.reset_cache, Engine.__del__):
+        engine.generate(random_prompts(4, 2, 3), max_new_tokens=5)
+        cache = weakref.ref(engine._core.pool.cache)
+        release(engine)
+        assert cache() is None
+
+
+def test_a_helper_that_becomes_impure_within_a_stream_runs_at_every_step(recorded, monkeypatch):
+    helpers = {"scale": lambda: 1}
+    engine = Engine(tiny_model(parts={"model.norm": norm_that(lambda self, x: helpers["scale"]())}))
+    stream = engine.stream([1, 2], max_new_tokens=12, ignore_eos=True)
+    list(islice(stream, 5))
+    helpers["scale"] = lambda: print("called")
+    monkeypatch.setattr(sys, "stdout", io.StringIO())
+    assert len(list(stream)) == sys.stdout.getvalue().count("called") == 7
