@@ -149,6 +149,7 @@ class EngineCore:
         """Go on with a call, after its caller has had the chance to change the model, the modes or any weight."""
         info, call = self._info, self._calls[scheduler]
         terms = info, info.switches()
+        self.runner.hooks.after_caller()
         changes = not self.runner.is_set_for(info), terms != call.terms or call.shares_with_others
         is_unset, has_changed = map(any, zip(*self.ranks.every("resuming a call", changes), strict=True))
         if is_unset or has_changed:

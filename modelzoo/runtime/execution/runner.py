@@ -105,8 +105,9 @@ class Runner:
         if self._fusion is None or (self._info, self._impure, self._fusion.platform) != (info, impure, platform):
             pure = (each for each in info.user_modules if info.names[each] not in impure and not why_intercepted(each))
             compiler = Compiler(pure) if platform.compiles_user_code else None
-            self._fusion, self._hooks = Fusion(self.model, info.device, compiler), HookWatch(self.model)
-        self._hooks.start_call()
+            self._fusion = Fusion(self.model, info.device, compiler)
+            self.hooks = HookWatch(self.model, info, self._pieces.distrust)
+        self.hooks.start_call()
         self._info, self._impure, self._switches, self._last_step = info, impure, info.switches(), None
 
     def reset(self, max_length: int | None = None) -> None:
@@ -262,5 +263,5 @@ class Runner:
         if in_pieces is not None:
             batch, pieces = self._pieces.start_step(batch, in_pieces, self.pool.version), self._pieces
         self.pool.cache.start_pass()
-        with self._hooks.during(batch, before_hooks):
+        with self.hooks.during(batch, before_hooks):
             yield self._fusion.run(batch, returns_only_logits=isinstance(self.model, CausalLM), pieces=pieces), batch

@@ -1,6 +1,6 @@
 """Graphs in pieces, for a model with hooks or impure code: its Python runs, and skips what lies between those.
 
-Each piece checks its own modules just before it is replayed, so the code between pieces may change anything.
+The code between pieces may change anything. Once any has run that could, a piece checks its modules before each replay.
 """
 
 from collections import Counter
@@ -65,14 +65,15 @@ class _Region:
     #: With the cache's visits after each.
     graphs: dict[Hashable, list[int | None]] = field(default_factory=dict)
 
-    def is_current(self) -> bool:
-        return self.snapshot.is_current() and (self.python is None or self.python.are_current())
+    def is_current(self, checks_modules: bool = True) -> bool:
+        return (not checks_modules or self.snapshot.is_current()) and (self.python is None or self.python.are_current())
 
 
 class Pieces:
     def __init__(self) -> None:
         self._terms: object = None
         self._cache_version = -1
+        self._is_trusting = False
         self._info: ModelInfo | None = None
         self._impure: set[nn.Module] = set()
         self._runs: dict[tuple[nn.Module, ...], list[tuple[slice, bool]]] = {}
@@ -94,12 +95,17 @@ class Pieces:
         modules = {module for module, name in info.names.items() if name in impure} if impure else set()
         if self._terms != (terms := (info.switches(), modules)):
             self.drop()
-        if info is not self._info or self._terms != terms:
+        if info is not self._info or self._terms != terms or not self._is_trusting:
             self._runs.clear()
             for scope, region in list(self._regions.items()):
                 if not region.is_fit or not info.names.keys() >= set(region.modules) or not region.is_current():
                     self._forget(scope)
         self._info, self._impure, self._terms = info, modules, terms
+        self._is_trusting = not info.user_modules and not info.has_opted_out
+
+    def distrust(self) -> None:
+        """Code has run that may have changed a module. Until the next call, each piece checks at every step."""
+        self._is_trusting = False
 
     def start_step(self, batch: RaggedBatch, shape: StepShape, cache_version: int) -> RaggedBatch:
         """`batch` is padded to `shape`. Returns it as the code between pieces is to see it."""
@@ -174,7 +180,8 @@ class Pieces:
 
     def _region(self, scope: _Scope) -> _Region | None:
         """None if it must run as Python. That is never wrong, so it needs no check."""
-        if (region := self._regions.get(scope)) is not None and region.is_fit and not region.is_current():
+        region = self._regions.get(scope)
+        if region is not None and region.is_fit and not region.is_current(not self._is_trusting):
             self._forget(scope)
             self._changes[scope] += 1
             region = None

@@ -19,15 +19,17 @@ from modelzoo.layers.dispatch.stock import names_in
 from modelzoo.layers.fusion.step import running
 from modelzoo.models import CausalLMOutput
 from modelzoo.runtime import protocol
+from modelzoo.runtime.hooks.reach import are_tensors, used_arguments
 from modelzoo.runtime.hooks.rows import Finding, Habit, examine
 from modelzoo.runtime.hooks.trace import Trace, tensors_in
+from modelzoo.runtime.inspection.model_info import ModelInfo
 
 #: Their rows are heads, not tokens.
 _STAGES = (TokenScores, TokenSoftmax, TokenValues)
 _MAX_FINDINGS = 1024
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Watched:
     """Stands in a hook's place for the length of a step."""
 
@@ -43,8 +45,10 @@ class _Watched:
 class HookWatch:
     """For one state of a model. It raises where a hook's edit would be another under the model's own forward."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._names = {module: name for name, module in model.named_modules()}
+    def __init__(self, model: nn.Module, info: ModelInfo, on_reach: Callable[[], None]) -> None:
+        """`on_reach` is called before each hook that could change the model."""
+        self._info, self._names, self._on_reach = info, info.names, on_reach
+        self._used: dict[_Watched, list[int] | None] = {}
         self._num_logits = protocol.num_logits_of(model)
         self._before = [torch_module._global_forward_pre_hooks, *(each._forward_pre_hooks for each in self._names)]
         self._after = [torch_module._global_forward_hooks, *(each._forward_hooks for each in self._names)]
@@ -59,6 +63,11 @@ class HookWatch:
 
     def start_call(self) -> None:
         self._findings = {key: found for key, found in self._findings.items() if found.lasts}
+        self.after_caller()
+
+    def after_caller(self) -> None:
+        """The caller may have handed a hook anything."""
+        self._used.clear()
 
     @contextmanager
     def during(self, batch: RaggedBatch, before_hooks: Callable[[], None] | None) -> Iterator[None]:
@@ -82,6 +91,8 @@ class HookWatch:
         first, self._first = self._first, None
         if first is not None:
             first()
+        if not self._is_contained(watched, (module, *seen)):
+            self._on_reach()
         shown = seen
         if type(output := seen[-1]) is CausalLMOutput:
             # In scoring, logits would be computed within the trace, and be no input of it.
@@ -106,6 +117,12 @@ class HookWatch:
                     passed_on = result if result is not None else output if watched.is_after else seen
                     self._check(watched.key, module, trace, shown, passed_on)
         return result
+
+    def _is_contained(self, watched: _Watched, arguments: tuple[Any, ...]) -> bool:
+        if watched not in self._used:
+            self._used[watched] = used_arguments(watched.hook, self._info)
+        used = self._used[watched]
+        return used is not None and all(are_tensors(arguments[index]) for index in used if index < len(arguments))
 
     def _stand_in(self, hook: Any, key: int, is_after: bool) -> _Watched:
         """The same one at every step, or fusion would see a change."""

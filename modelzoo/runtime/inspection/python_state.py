@@ -30,8 +30,10 @@ _REACH_OUTSIDE = frozenset({"open", "input", "eval", "exec", "globals", "__impor
 _EFFECTS = frozenset({"print", "breakpoint", "item", "tolist", "save", "load"})
 _PACKAGES_WITH_EFFECTS = ("logging.", "warnings.", "_warnings.", "random.", "numpy.random.")
 _MEMORY = frozenset({"numpy", "numba", "triton", "data_ptr", "untyped_storage", "storage", "__array__", "__dlpack__"})
+_SETS_ATTRIBUTES = frozenset({"setattr", "delattr", "__setattr__", "vars", "__dict__", "locals"})
 _NAMES_ANYTHING = frozenset({"getattr", "vars", "__dict__", "attrgetter", "methodcaller"})
 _SCALARS = (bool, int, float, complex, str, bytes, type(None))
+_PLAIN_OBJECTS = (dict, list, set, frozenset, tuple, slice, range, torch.dtype, torch.device)
 _NEVER_RUN = ("__init__", "__repr__", "__annotat", "__dict__", "__weakref__", "__slotnames__")
 _MAX_OBJECTS = 200_000
 _ABSENT = object()
@@ -62,8 +64,8 @@ class Values:
 class PythonState(Values):
     """The attributes of `modules`, and all that their code names: globals, enclosing variables, helpers and theirs."""
 
-    def __init__(self, modules: Iterable[nn.Module], stock: Iterable[nn.Module]) -> None:
-        walk = _Walk(modules, stock)
+    def __init__(self, modules: Iterable[Any], stock: Iterable[nn.Module], max_objects: int = _MAX_OBJECTS) -> None:
+        walk = _Walk(modules, stock, max_objects)
         super().__init__(walk.places)
         self.tensors = walk.tensors
         #: The code's own random generators, which are not among the values.
@@ -75,7 +77,9 @@ class PythonState(Values):
         #: Something that it names, and that only Python can do at each step.
         self.effect = walk.effect or next(iter(sorted(_EFFECTS & walk.names)), None)
         #: If it does so on the batch or the rotation, then on copies within a piece of a graph.
-        self.sets_attributes = "setattr" in walk.names
+        self.sets_attributes = not _SETS_ATTRIBUTES.isdisjoint(walk.names)
+        #: Such as an engine or a hook's handle, whose contents are not followed.
+        self.holds_library_objects = walk.holds_library_objects
         #: Whether it may work on a tensor's memory without PyTorch.
         self.reads_memory = walk.reads_memory or not _MEMORY.isdisjoint(walk.names)
 
@@ -94,12 +98,12 @@ def random_state(code: PythonState, device: torch.device | None = None) -> Value
 
 
 class _Walk:
-    def __init__(self, modules: Iterable[nn.Module], stock: Iterable[nn.Module]) -> None:
+    def __init__(self, modules: Iterable[Any], stock: Iterable[nn.Module], max_objects: int) -> None:
         self.places: list[Place] = []
         self.generators: list[Place] = []
         self.tensors: list[Tensor] = []
         self.modules: list[nn.Module] = []
-        self.is_opaque = self.reads_memory = False
+        self.is_opaque = self.reads_memory = self.holds_library_objects = False
         self.effect: str | None = None
         self._stock = set(map(id, stock))
         self._queue: deque[Any] = deque(module for module in modules if id(module) not in self._stock)
@@ -111,7 +115,7 @@ class _Walk:
         self._library_names = {"cos_sin"}
         seen: dict[int, Any] = {}
         while self._queue:
-            while self._queue and len(seen) < _MAX_OBJECTS:
+            while self._queue and len(seen) < max_objects:
                 if not isinstance(value := self._queue.popleft(), _SCALARS) and id(value) not in seen:
                     seen[id(value)] = value
                     self._visit(value)
@@ -223,6 +227,8 @@ class _Walk:
                 self._watch(_namespace(attributes))
             has_slots = any(vars(base).get("__slots__") for base in cls.__mro__)
             self.is_opaque |= is_followed and (has_slots or (attributes is None and not isinstance(value, tuple)))
+        elif not isinstance(value, _PLAIN_OBJECTS) and value is not _ABSENT:
+            self.holds_library_objects = True
 
     def _watch(self, place: Place) -> None:
         self.places.append(place)
@@ -257,7 +263,7 @@ def _names_in(code: CodeType) -> tuple[tuple[str, ...], ...]:
     variables = [each.argval for each in instructions if each.opname.endswith("_GLOBAL")]
     imports = [each.argval for each in instructions if each.opname == "IMPORT_NAME"]
     texts = [constant for constant in code.co_consts if isinstance(constant, str)]  # For `getattr`.
-    texts += ["setattr" for each in instructions if each.opname == "STORE_ATTR"]
+    texts += ["setattr" for each in instructions if each.opname in ("STORE_ATTR", "DELETE_ATTR")]
     inner = [_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
     kinds = zip((variables, [*code.co_names, *texts], imports), *inner, strict=True)
     return tuple(tuple({name for names in kind for name in names}) for kind in kinds)

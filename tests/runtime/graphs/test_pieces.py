@@ -317,3 +317,47 @@ def test_a_helper_that_becomes_impure_within_a_stream_runs_at_every_step(recorde
     helpers["scale"] = lambda: print("called")
     monkeypatch.setattr(sys, "stdout", io.StringIO())
     assert len(list(stream)) == sys.stdout.getvalue().count("called") == 7
+
+
+def negate(layer):
+    layer.weight.data = -layer.weight.data
+
+
+def swap(_, args, out):
+    return -out[0], out[1]
+
+
+def flip(_, args, out):
+    return -out
+
+
+def through(route, engine, steps):
+    """A hook that changes the model at its sixth step, by each way that there is to it."""
+    weight, parameters = (norm := engine.model.model.layers[1].input_layernorm).weight, norm._parameters
+
+    def at_last(change):
+        if steps.pop() == 5:
+            change()
+
+    return {
+        "module": lambda module, args, out: at_last(lambda: negate(module.input_layernorm)),
+        "arguments": lambda module, args, out: at_last(lambda: args[1].rope.register_forward_hook(swap)),
+        "any number": lambda *seen: at_last(lambda: negate(seen[0].input_layernorm)),
+        "engine": lambda module, args, out: at_last(lambda: engine.model.model.layers[0].register_forward_hook(flip)),
+        "tensor": lambda module, args, out: at_last(lambda: weight.set_(-weight)),
+        "dict": lambda module, args, out: at_last(lambda: parameters.update(weight=-weight)),
+    }[route]
+
+
+@pytest.mark.parametrize("route", ["module", "arguments", "any number", "engine", "tensor", "dict"])
+def test_every_way_from_a_hook_to_the_model_is_seen(recorded, route):
+    def run():
+        torch.manual_seed(0)
+        engine = Engine(tiny_model())
+        engine.model.model.layers[1].register_forward_hook(through(route, engine, [*range(11)]))
+        return engine.generate(random_prompts(4, 2), max_new_tokens=10, ignore_eos=True)
+
+    with use_platform("native"):
+        expected = run()
+    assert_same(run(), expected)
+    assert recorded
