@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import changes, cpu_layers, kernels, llama_cpp_peer, training
+from benchmarks import changes, cpu_layers, kernels, llama_cpp_peer, training, vllm_peer
 from benchmarks.contenders import COMPILED, IN_FP32, scoring_bytes
 from benchmarks.race import time_model
 from benchmarks.shapes import SHAPES
@@ -35,7 +35,9 @@ def main() -> None:
     if workloads := [workload for kind in generating for workload in Variant.named(kind, on_cpu)]:
         cpu_peers = [IN_FP32, *([llama_cpp_peer.NAME] if llama_cpp_peer.IS_INSTALLED else [])]
         second_peers = cpu_peers if on_cpu else [COMPILED] if arguments.with_compiled else []
-        peers = ["transformers", *second_peers] if arguments.with_peers else []
+        engines = [vllm_peer.NAME] if vllm_peer.NAME and device.type == "cuda" else []
+        peers = [*(["transformers", *second_peers] if arguments.with_transformers else []), *engines]
+        peers = peers if arguments.with_peers else []
         panels: dict[str, dict[str, Timing]] = defaultdict(dict)
         tables.model_header(peers)
         for shape in arguments.shapes:
@@ -102,6 +104,7 @@ def _parse_arguments(device: torch.device) -> argparse.Namespace:
     add("--changes", nargs="+", choices=changes.CHANGES, default=changes.CHANGES, help="rows of the table of changes")
     add("--changed-workloads", nargs="+", choices=USUAL_KINDS, default=["decode", "offline"], help="its columns")
     add("--no-peers", dest="with_peers", action="store_false", help="time modelzoo alone")
+    add("--no-transformers", dest="with_transformers", action="store_false", help="on a GPU, leave only vLLM")
     add("--no-compile", dest="with_compiled", action="store_false", help="leave out compiled transformers")
     add("--rounds", type=int, default=1, help="how often changes, and peers on the CPU, take turns, for a median")
     add("--chart", type=Path, help="also draw the model table in this image file")

@@ -9,7 +9,7 @@ from matplotlib.ticker import PercentFormatter
 
 from modelzoo.throughput.timing import Timing
 
-_COLORS = ("#1f6feb", "#c3cad3", "#7d8794")
+_COLORS = ("#1f6feb", "#c3cad3", "#7d8794", "#d9822b")
 
 
 def draw(panels: Mapping[str, Mapping[str, Timing]], title: str, path: Path) -> None:
@@ -23,8 +23,8 @@ def draw(panels: Mapping[str, Mapping[str, Timing]], title: str, path: Path) -> 
         for place, timing in enumerate(panel.values()):
             times = {"modelzoo": timing.ours, **timing.peers}
             for index, (name, time) in enumerate(times.items()):
-                centre = place + 0.27 * (index - (len(times) - 1) / 2)
-                handles[name] = axes.barh(centre, (timing.floor or 0) / time, 0.25, color=colors[name])
+                centre = place + 0.8 / len(times) * (index - (len(times) - 1) / 2)
+                handles[name] = axes.barh(centre, (timing.floor or 0) / time, 0.75 / len(times), color=colors[name])
                 axes.bar_label(handles[name], [f"{1 / time:,.0f}"], padding=3, fontsize=9)
         axes.set(title=workload.capitalize(), xlim=(0, 1.12), ylim=(len(shapes) - 0.5, -0.5), xticks=[0, 0.5, 1])
         axes.set_yticks(range(len(shapes)), shapes if axes is figure.axes[0] else [""] * len(shapes))

@@ -1,5 +1,6 @@
 """In what order modelzoo and its peers run a model's workloads, so that none is favoured."""
 
+import gc
 import statistics
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -9,9 +10,10 @@ from multiprocessing import get_context
 
 import torch
 
-from benchmarks import llama_cpp_peer
+from benchmarks import llama_cpp_peer, vllm_peer
 from benchmarks.contenders import our_model, our_seconds, peer_timer
 from benchmarks.variants import Variant
+from modelzoo.platforms import platform_for
 from modelzoo.throughput.floor import floor_seconds
 from modelzoo.throughput.timing import Ceilings, Timing
 
@@ -47,7 +49,14 @@ def _one_at_a_time(
     model = our_model(shape, device)
     ours = [(our_seconds(model, workload), floor_seconds(workload, model, ceilings)) for workload in workloads]
     del model
-    theirs = {name: list(map(peer_timer(name, shape, device), workloads)) for name in peers}
+    theirs = {}
+    for name in peers:
+        gc.collect()
+        platform_for(device).release_memory()
+        is_vllm = name == vllm_peer.NAME
+        theirs[name] = (
+            vllm_peer.seconds(shape, workloads) if is_vllm else list(map(peer_timer(name, shape, device), workloads))
+        )
     for index, (seconds, floor) in enumerate(ours):
         yield seconds, floor, {name: times[index] for name, times in theirs.items()}
 

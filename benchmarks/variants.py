@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from modelzoo.runtime.requests.options import Options
 from modelzoo.throughput.workloads import KINDS, USUAL_KINDS, Workload
 
-VARIANTS = ("sampled", "batches", "long", "subclass", "stream", "queue", "invariant")
+VARIANTS = ("sampled", "batches", "long", "subclass", "stream", "first-token", "queue", "invariant")
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,10 @@ class Variant(Workload):
             "batches": [replace(decode, condition=f"batch {n}", prompt_lengths=lengths * n) for n in (2, 4, 8, 16, 32)],
             "long": [replace(decode, condition=f"context {long:,}", prompt_lengths=[long])],
             "subclass": [replace(decode, condition="empty subclasses", empty_subclasses=True)],
+            "first-token": [
+                replace(plain["prefill"], condition=f"one prompt of {n:,}", prompt_lengths=[n])
+                for n in (2, 128, 512, 2048)
+            ],
             "stream": [replace(decode, condition="streamed", streams=True)],
             "invariant": [
                 replace(plain[kind], condition="batch-invariant", batch_invariant=True) for kind in USUAL_KINDS
@@ -41,4 +45,4 @@ class Variant(Workload):
     @property
     def has_peers(self) -> bool:
         is_usual = not (self.sampling["temperature"] or self.empty_subclasses or self.batch_invariant or self.streams)
-        return not self.condition or (self.kind == "decode" and is_usual)
+        return not self.condition or (self.kind != "offline" and is_usual)
