@@ -5,8 +5,8 @@ kernels may read weights before the work ahead of them has ended, and write over
 """
 
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial, wraps
+from collections.abc import Callable, Mapping
+from functools import wraps
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
@@ -238,40 +238,3 @@ def sealing(forward: Method) -> Method:
         return call(self, *args, **kwargs) if output is None else output
 
     return sealed  # type: ignore[return-value]
-
-
-def call_blocks(blocks: Iterable[nn.Module], hidden: Tensor, rotations: Sequence[Any], batch: Any) -> Tensor:
-    """Call a stack's blocks in order, each with its rotation."""
-    # Another container's own code may run between two blocks.
-    if (fusion := current()) is None or type(blocks) is not nn.ModuleList:
-        return _in_order(blocks, hidden, rotations, batch, are_adjacent=False)
-    if fusion.pieces is None:
-        return _in_order(blocks, hidden, rotations, batch)
-    stack = tuple(blocks)
-    if len(stack) != len(rotations):
-        raise ValueError(f"There are {len(stack)} blocks, but {len(rotations)} rotations.")
-    for run, is_quiet in fusion.pieces.runs_of(stack):
-        args = hidden, list(rotations[run]), batch
-        output = fusion.replayed(stack[run], _in_order, args, {}) if is_quiet and current() else None
-        if output is not None:
-            hidden = output
-            continue
-        for block, rotation in zip(stack[run], rotations[run], strict=True):  # Each may still be a piece, or hold some.
-            hidden = block(hidden, rotation, batch)
-    return hidden
-
-
-def _in_order(
-    blocks: Iterable[nn.Module], hidden: Tensor, rotations: Sequence[Any], batch: Any, are_adjacent: bool = True
-) -> Tensor:
-    for index, (block, rotation) in enumerate(zip(blocks, rotations, strict=True), 1):
-        if (fusion := current()) is None:
-            hidden = block(hidden, rotation, batch)
-        elif fusion.sealed is None:
-            hidden = fusion.call_sealed(
-                block, partial(block, hidden, rotation, batch), hidden, are_adjacent and index > 1
-            )
-        else:
-            fusion.drops_rows = index == len(rotations)
-            hidden = block(hidden, rotation, batch)
-    return hidden

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from modelzoo.layers import PaddedBatch, RaggedBatch, RotaryEmbedding, Rotation
 from modelzoo.layers.dispatch.gradients import recomputed
-from modelzoo.layers.fusion.step import as_written, call_blocks
+from modelzoo.layers.fusion.stack import call_blocks
+from modelzoo.layers.fusion.step import as_written
 from modelzoo.models.checks import can_read
 
 

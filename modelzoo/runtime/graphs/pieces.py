@@ -7,15 +7,15 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from modelzoo.layers import Attention, RaggedBatch, Rotation
 from modelzoo.layers.dispatch import stock
 from modelzoo.layers.dispatch.snapshot import Snapshot
 from modelzoo.layers.state.shape import StepShape
+from modelzoo.runtime.graphs.buffers import Buffers, Given, Unfit, has_rows
 from modelzoo.runtime.graphs.recordings import Recordings
 from modelzoo.runtime.inspection.model_info import ModelInfo, why_intercepted
 from modelzoo.runtime.inspection.purity import why_impure
@@ -23,32 +23,12 @@ from modelzoo.runtime.inspection.python_state import PythonState
 
 #: Modules that change more often than this within a call are left to Python.
 _MAX_CHANGES = 2
-_ROTATION_FIELDS = 4
-
-
-class _Unfit(Exception):
-    """An argument that a graph could not be given anew at each step."""
+#: Each graph keeps its result alive, so a larger one is moved to memory that they share.
+_KEPT_BYTES = 1 << 16
 
 
 #: A module whose hooks have run, or a run of blocks, and then the modules among the arguments.
 _Scope = tuple[Any, ...]
-
-
-class _Given(NamedTuple):
-    """What a piece's arguments hold."""
-
-    #: By its id: each tensor, and the buffer that the graph reads in its place.
-    copies: dict[int, tuple[Tensor, Tensor]]
-    modules: dict[nn.Module, None]
-
-
-class _Angles(NamedTuple):
-    """A rotation's tensors when they were copied, and the rotation that graphs are given."""
-
-    cos: Tensor
-    sin: Tensor
-    versions: tuple[int, int]
-    padded: Rotation
 
 
 @dataclass(eq=False)
@@ -83,11 +63,7 @@ class Pieces:
     def drop(self) -> None:
         self._recordings = Recordings()
         self._regions: dict[_Scope, _Region] = {}
-        #: Pieces run one at a time, so they share the memory for their inputs and their results.
-        self._buffers: dict[Hashable, Tensor] = {}
-        self._angles: dict[nn.Module, _Angles] = {}
-        self._batch: Any = None
-        self._padded: Any = None
+        self._buffers = Buffers()
 
     def follow(self, info: ModelInfo, impure: Iterable[str]) -> None:
         """Before a call's first step, and after its caller has changed something. Another hook costs no old piece."""
@@ -112,11 +88,8 @@ class Pieces:
         if self._cache_version != cache_version:
             self._recordings.replays.clear()
             self._cache_version = cache_version
-        self._padded, self._shape, self._batch = batch, shape, batch.without_padding()
-        self._rows = len(self._batch.token_ids)
-        self._kind = shape, batch.all_logits
-        self._angles.clear()
-        return self._batch
+        self._shape, self._kind = shape, (shape, batch.all_logits)
+        return self._buffers.start_step(batch)
 
     def runs_of(self, blocks: tuple[nn.Module, ...]) -> list[tuple[slice, bool]]:
         if (runs := self._runs.get(blocks)) is None:
@@ -132,49 +105,50 @@ class Pieces:
         args: tuple[Any, ...],
         kwargs: Mapping[str, Any],
     ) -> Tensor | None:
-        values, given = (*args, *kwargs.values()), _Given({}, {})
+        buffers = self._buffers
+        values, given = (*args, *kwargs.values()), Given({}, {})
         try:
-            layout = tuple([self._layout_of(value, given) for value in values])
-        except _Unfit:
+            layout = tuple([buffers.layout_of(value, given) for value in values])
+        except Unfit:
             return None
         region = self._region((root, *given.modules))
         if region is None or self._shape.is_decode in region.failures:
             return None
-        cache, is_padded = self._batch.cache, self._shape.tokens > self._rows
+        cache, is_padded = buffers.batch.cache, self._shape.tokens > buffers.rows
         visits = cache.visits_of(region.attention)
         key = region, function, self._kind, layout, *kwargs, *visits
         for value, buffer in given.copies.values():
-            (buffer[: self._rows] if is_padded else buffer).copy_(value)
+            (buffer[: buffers.rows] if is_padded else buffer).copy_(value)
         if (replay := self._recordings.replays.get(key)) is not None:
             output = replay()
             cache.set_visits(region.attention, region.graphs[key])
         else:
-            padded = [self._padded_value(value, given) for value in values]
+            padded = [buffers.padded_value(value, given) for value in values]
 
             def work() -> Tensor:
                 cache.set_visits(region.attention, visits)
                 result = function(root, *padded[: len(args)], **dict(zip(kwargs, padded[len(args) :], strict=True)))
-                is_rows = _has_rows(result, self._shape.tokens)
-                return self._buffer("output", result).copy_(result) if is_rows else result
+                is_large = has_rows(result, self._shape.tokens) and result.nbytes > _KEPT_BYTES
+                return buffers.shared("output", result).copy_(result) if is_large else result
 
             output = self._run_new(key, region, work, given.copies)
             region.graphs[key] = cache.visits_of(region.attention)
-            if not _has_rows(output, self._shape.tokens):
+            if not has_rows(output, self._shape.tokens):
                 region.is_fit = False
                 cache.set_visits(region.attention, visits)
                 return None
-        return (output[: self._rows] if is_padded else output).clone()
+        return (output[: buffers.rows] if is_padded else output).clone()
 
     def _run_new(
         self, key: Hashable, region: _Region, work: Callable[[], Tensor], copies: dict[int, tuple[Tensor, Tensor]]
     ) -> Tensor:
         versions = [buffer._version for _, buffer in copies.values()]
-        output, failure = self._recordings.run_new(key, work, self._padded, region.python)
+        output, failure = self._recordings.run_new(key, work, self._buffers.padded, region.python)
         if failure is not None:
             region.failures.add(self._shape.is_decode)
         for (value, buffer), version in zip(copies.values(), versions, strict=True):
             if buffer._version != version:  # The user's code works in place, and its caller may count on that.
-                value.copy_(buffer[: self._rows])
+                value.copy_(buffer[: len(value)])
                 region.is_fit = False
         return output
 
@@ -214,65 +188,3 @@ class Pieces:
         for key in self._regions.pop(scope).graphs:
             self._recordings.replays.pop(key, None)
             self._recordings.warm.discard(key)
-
-    def _layout_of(self, value: Any, given: _Given) -> Hashable:
-        """What a graph freezes of an argument."""
-        if (kind := type(value)) is Tensor:
-            if (copied := given.copies.get(id(value))) is None:
-                copied = given.copies[id(value)] = value, self._input(len(given.copies), value)
-            return id(copied[1])
-        if kind is Rotation:
-            given.modules[value.rope] = None
-            return id(self._padded_rotation(value).cos)
-        if kind is list:  # A stack's rotations, which are mostly one.
-            layouts = {each: self._layout_of(each, given) for each in dict.fromkeys(value)}
-            return tuple(map(layouts.get, value))
-        if value is self._batch and not value.carries_extras():
-            return RaggedBatch
-        if isinstance(value, nn.Module):
-            given.modules[value] = None
-        elif value is not None and kind is not bool:
-            raise _Unfit
-        return value
-
-    def _padded_value(self, value: Any, given: _Given) -> Any:
-        if type(value) is Tensor:
-            return given.copies[id(value)][1]
-        if type(value) is Rotation:
-            return self._padded_rotation(value)
-        if type(value) is list:
-            return [self._padded_value(each, given) for each in value]
-        return self._padded if value is self._batch else value
-
-    def _padded_rotation(self, rotation: Rotation) -> Rotation:
-        """All the pieces of a step share one copy of the angles."""
-        cos, sin, rope = rotation.cos, rotation.sin, rotation.rope
-        is_usual = len(vars(rotation)) == _ROTATION_FIELDS and rotation.positions is self._batch.positions
-        if not is_usual or type(cos) is not Tensor or type(sin) is not Tensor:
-            raise _Unfit
-        known, versions = self._angles.get(rope), (cos._version, sin._version)
-        if known is None or known.cos is not cos or known.sin is not sin or known.versions != versions:
-            padded = object.__new__(Rotation)
-            padded.rope, padded.positions = rope, self._padded.positions
-            padded.cos, padded.sin = self._input((rope, "cos"), cos), self._input((rope, "sin"), sin)
-            padded.cos[: self._rows], padded.sin[: self._rows] = cos, sin
-            known = self._angles[rope] = _Angles(cos, sin, versions, padded)
-        return known.padded
-
-    def _input(self, name: Hashable, like: Tensor) -> Tensor:
-        key = name, self._shape.tokens, self._rows, like.shape, like.dtype, like.device, like.layout
-        if (buffer := self._buffers.get(key)) is None:
-            if not _has_rows(like, self._rows) or like.device != self._batch.cache.device:
-                raise _Unfit
-            buffer = self._buffers[key] = self._buffer(name, like)
-        return buffer
-
-    def _buffer(self, name: Hashable, like: Tensor) -> Tensor:
-        key = name, shape, _ = name, (self._shape.tokens, *like.shape[1:]), like.dtype
-        if key not in self._buffers:
-            self._buffers[key] = like.new_zeros(shape)
-        return self._buffers[key]
-
-
-def _has_rows(value: Any, rows: int) -> bool:
-    return type(value) is Tensor and value.layout is torch.strided and value.shape[:1] == (rows,)

@@ -1,22 +1,33 @@
 """What the user's code in a model can reach from Python, noted so that it can be compared or put back."""
 
-import ctypes
 import dis
-import operator
-import pickle
 import random
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from functools import lru_cache, partial
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from modelzoo.layers.dispatch.stock import is_patched, names_used_by, settings_of
+from modelzoo.runtime.inspection.places import (
+    ABSENT,
+    SCALARS,
+    Place,
+    Values,
+    address_of,
+    contents_of,
+    in_array,
+    in_class,
+    in_collection,
+    in_generator,
+    in_namespace,
+    state_of_generator,
+)
 
 #: Their functions depend on their arguments alone, or on random generators that are watched. Objects of the first
 #: hold users' settings, and those of the others only their own business.
@@ -32,33 +43,9 @@ _PACKAGES_WITH_EFFECTS = ("logging.", "warnings.", "_warnings.", "random.", "num
 _MEMORY = frozenset({"numpy", "numba", "triton", "data_ptr", "untyped_storage", "storage", "__array__", "__dlpack__"})
 _SETS_ATTRIBUTES = frozenset({"setattr", "delattr", "__setattr__", "vars", "__dict__", "locals"})
 _NAMES_ANYTHING = frozenset({"getattr", "vars", "__dict__", "attrgetter", "methodcaller"})
-_SCALARS = (bool, int, float, complex, str, bytes, type(None))
 _PLAIN_OBJECTS = (dict, list, set, frozenset, tuple, slice, range, torch.dtype, torch.device)
 _NEVER_RUN = ("__init__", "__repr__", "__annotat", "__dict__", "__weakref__", "__slotnames__")
 _MAX_OBJECTS = 200_000
-_ABSENT = object()
-
-
-class Place(NamedTuple):
-    """Somewhere that values are kept."""
-
-    read: Callable[[], list[Any]]
-    write: Callable[[list[Any]], object]
-
-
-class Values:
-    """What some places hold now."""
-
-    def __init__(self, places: Iterable[Place]) -> None:
-        self._held = [(place, place.read()) for place in places]
-
-    def are_current(self) -> bool:
-        return all(_are_same(place.read(), held) for place, held in self._held)
-
-    def restore(self) -> None:
-        for place, held in self._held:
-            if not _are_same(place.read(), held):
-                place.write(held)
 
 
 class PythonState(Values):
@@ -94,7 +81,7 @@ def random_state(code: PythonState, device: torch.device | None = None) -> Value
     if device is not None and device.type != "cpu":
         module = torch.get_device_module(device)
         pairs.append((partial(module.get_rng_state, device), lambda state: module.set_rng_state(state, device)))
-    return Values([*code.generators, *(_generator(*pair) for pair in pairs)])
+    return Values([*code.generators, *(in_generator(*pair) for pair in pairs)])
 
 
 class _Walk:
@@ -116,14 +103,14 @@ class _Walk:
         seen: dict[int, Any] = {}
         while self._queue:
             while self._queue and len(seen) < max_objects:
-                if not isinstance(value := self._queue.popleft(), _SCALARS) and id(value) not in seen:
+                if not isinstance(value := self._queue.popleft(), SCALARS) and id(value) not in seen:
                     seen[id(value)] = value
                     self._visit(value)
             if self._queue:
                 self.is_opaque = True
                 return
             self._queue += (
-                value for value in self._named() if not isinstance(value, _SCALARS) and id(value) not in seen
+                value for value in self._named() if not isinstance(value, SCALARS) and id(value) not in seen
             )
 
     def _named(self) -> Iterator[Any]:
@@ -146,11 +133,11 @@ class _Walk:
     def _visit(self, value: Any) -> None:
         if isinstance(value, Tensor):
             self.tensors.append(value)
-            self.places.append(Place(partial(_address_of, value), lambda _: None))
+            self.places.append(Place(partial(address_of, value), lambda _: None))
         elif isinstance(value, ModuleType):
             if self._is_followed(value.__name__):
                 self._python_modules.append(value)
-                self.places.append(_namespace(vars(value)))
+                self.places.append(in_namespace(vars(value)))
             elif value is np:  # For `np.random`.
                 self._members.append(("random", np.random))
         elif isinstance(value, type):
@@ -164,13 +151,13 @@ class _Walk:
             self.effect = "print" if value is print else self.effect
             self.reads_memory |= _package(value.__module__ or "builtins") not in _STATELESS
         elif isinstance(value, CellType):
-            self._watch(Place(partial(_contents_of, value), lambda held: setattr(value, "cell_contents", held[0])))
-        elif (generator := _generator_state(value)) is not None:
+            self._watch(Place(partial(contents_of, value), lambda held: setattr(value, "cell_contents", held[0])))
+        elif (generator := state_of_generator(value)) is not None:
             self.generators.append(generator)
             self.effect = self.effect if isinstance(value, torch.Generator) else "random numbers from the host"
         elif isinstance(value, np.ndarray):
             self.is_opaque, self.reads_memory = self.is_opaque or value.dtype.hasobject, True
-            self.places.append(_array(value))
+            self.places.append(in_array(value))
         elif id(value) not in self._stock:
             self._visit_object(value)
         if isinstance(value, nn.Module):
@@ -178,7 +165,7 @@ class _Walk:
 
     def _visit_class(self, cls: type) -> None:
         if self._is_followed(cls.__module__) or (issubclass(cls, nn.Module) and is_patched(cls)):
-            self.places.append(_attributes(cls))
+            self.places.append(in_class(cls))
             self._follow_members(cls, [member for member in vars(cls).items() if not member[0].startswith(_NEVER_RUN)])
         self._queue += cls.__bases__
 
@@ -193,10 +180,10 @@ class _Walk:
             self.is_opaque |= any(name in _REACH_OUTSIDE and name not in function.__globals__ for name in variables)
             self.is_opaque |= any(name not in sys.modules for name in imports)
             self._queue += (*map(sys.modules.get, imports), function.__defaults__, function.__kwdefaults__)
-            self._watch(_namespace(function.__globals__, variables))
-            self._watch(_namespace(vars(function)))
+            self._watch(in_namespace(function.__globals__, variables))
+            self._watch(in_namespace(vars(function)))
             cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-            enclosed = (_contents_of(cell)[0] for name, cell in cells if name != "__class__")
+            enclosed = (contents_of(cell)[0] for name, cell in cells if name != "__class__")
             named = (*map(function.__globals__.get, variables), *enclosed)
             self._queue += (_constructor_of(each) for each in named)
 
@@ -204,9 +191,9 @@ class _Walk:
         cls = type(value)
         self._queue.append(cls)
         if isinstance(value, dict):
-            self._watch(_namespace(value))
+            self._watch(in_namespace(value))
         elif isinstance(value, list | set | deque):
-            self._watch(_collection(value))
+            self._watch(in_collection(value))
         elif isinstance(value, tuple | frozenset):
             self._queue += value
         elif isinstance(value, partial):
@@ -219,15 +206,15 @@ class _Walk:
             self._is_followed(value.__module__)
 
         if isinstance(value, nn.Module):
-            self.places.append(_namespace(vars(value)))
+            self.places.append(in_namespace(vars(value)))
             self._follow_members(cls, settings_of(value).items())
             self._queue += (value._parameters, value._buffers, *value._modules.values())
         elif (is_followed := self._is_followed(cls.__module__)) or _package(cls.__module__) in _CONTAINERS:
             if isinstance(attributes := getattr(value, "__dict__", None), dict):
-                self._watch(_namespace(attributes))
+                self._watch(in_namespace(attributes))
             has_slots = any(vars(base).get("__slots__") for base in cls.__mro__)
             self.is_opaque |= is_followed and (has_slots or (attributes is None and not isinstance(value, tuple)))
-        elif not isinstance(value, _PLAIN_OBJECTS) and value is not _ABSENT:
+        elif not isinstance(value, _PLAIN_OBJECTS) and value is not ABSENT:
             self.holds_library_objects = True
 
     def _watch(self, place: Place) -> None:
@@ -267,87 +254,3 @@ def _names_in(code: CodeType) -> tuple[tuple[str, ...], ...]:
     inner = [_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
     kinds = zip((variables, [*code.co_names, *texts], imports), *inner, strict=True)
     return tuple(tuple({name for names in kind for name in names}) for kind in kinds)
-
-
-def _are_same(now: list[Any], held: list[Any]) -> bool:
-    if len(now) != len(held):
-        return False
-    return all(map(operator.is_, now, held)) or all(
-        a is b or (type(a) is type(b) and isinstance(a, _SCALARS) and a == b) for a, b in zip(now, held, strict=True)
-    )
-
-
-def _namespace(items: dict[Any, Any], names: Iterable[str] | None = None) -> Place:
-    """All of a dict, or only these keys."""
-    return _mapping(items, names, items.__setitem__, items.__delitem__)
-
-
-def _attributes(cls: type) -> Place:
-    return _mapping(vars(cls), None, partial(setattr, cls), partial(delattr, cls))
-
-
-def _mapping(items: Mapping[Any, Any], names: Iterable[str] | None, put: Any, drop: Any) -> Place:
-    def read() -> list[Any]:
-        if names is None:
-            return [*items, *items.values()]
-        return [*names, *(items.get(name, _ABSENT) for name in names)]
-
-    def write(held: list[Any]) -> None:
-        wanted = dict(zip(held[: len(held) // 2], held[len(held) // 2 :], strict=True))
-        for key in [*wanted, *(() if names is not None else items.keys() - wanted.keys())]:
-            if (value := wanted.get(key, _ABSENT)) is not items.get(key, _ABSENT):
-                drop(key) if value is _ABSENT else put(key, value)
-
-    return Place(read, write)
-
-
-def _collection(items: Any) -> Place:
-    def write(held: list[Any]) -> None:
-        items.clear()
-        items.update(held) if isinstance(items, set) else items.extend(held)
-
-    return Place(lambda: [*items], write)
-
-
-def _array(array: np.ndarray) -> Place:
-    def write(held: list[Any]) -> None:
-        array[...] = np.frombuffer(held[0], array.dtype).reshape(array.shape)
-
-    return Place(lambda: [array.tobytes()], write)
-
-
-def _generator(get: Callable[[], Any], put: Callable[[Any], object]) -> Place:
-    def read() -> list[Any]:
-        state = get()
-        return [pickle.dumps((isinstance(state, Tensor), state.numpy() if isinstance(state, Tensor) else state))]
-
-    def write(held: list[Any]) -> None:
-        is_tensor, state = pickle.loads(held[0])
-        put(torch.from_numpy(state.copy()) if is_tensor else state)
-
-    return Place(read, write)
-
-
-def _generator_state(value: Any) -> Place | None:
-    if isinstance(value, torch.Generator | np.random.RandomState):
-        return _generator(value.get_state, value.set_state)
-    if isinstance(value, np.random.Generator):
-        return _generator(lambda: value.bit_generator.state, partial(setattr, value.bit_generator, "state"))
-    return _generator(value.getstate, value.setstate) if type(value) is random.Random else None
-
-
-def _contents_of(cell: CellType) -> list[Any]:
-    try:
-        return [cell.cell_contents]
-    except ValueError:  # Not assigned yet.
-        return [_ABSENT]
-
-
-def _address_of(tensor: Tensor) -> list[Any]:
-    """A graph repeats in-place work on the device, but freezes a number that it is given from the host."""
-    if tensor.layout != torch.strided:
-        return []
-    is_number = tensor.is_cpu and tensor.numel() == 1 and type(tensor) in (Tensor, nn.Parameter)
-    edits = tensor._version if tensor.is_cpu and not tensor.is_inference() else 0
-    value = ctypes.string_at(tensor.data_ptr(), tensor.itemsize) if is_number else None
-    return [tensor.data_ptr(), edits, value, str(tensor.dtype), *tensor.shape, *tensor.stride()]

@@ -16,8 +16,9 @@ from torch import nn
 
 import modelzoo
 from modelzoo import Engine
-from modelzoo.layers import Attention, GatedMLP, RMSNorm
+from modelzoo.layers import Attention, GatedMLP, RMSNorm, Rotation
 from modelzoo.models import LlamaBlock
+from modelzoo.models.decoder import Decoder
 from modelzoo.platforms import use_platform
 from tests.families import tiny_model
 from tests.support import DEVICE, assert_follows, random_prompts
@@ -360,4 +361,26 @@ def test_every_way_from_a_hook_to_the_model_is_seen(recorded, route):
     with use_platform("native"):
         expected = run()
     assert_same(run(), expected)
+    assert recorded
+
+
+def test_large_results_pass_through_shared_memory(recorded, monkeypatch):
+    monkeypatch.setattr("modelzoo.runtime.graphs.pieces._KEPT_BYTES", 0)
+    model = tiny_model(num_hidden_layers=3)
+    model.model.layers[1].register_forward_hook(record_and_steer)
+    assert_as_native(Engine(model), random_prompts(4, 2, 3))
+    assert len(recorded) == 3
+
+
+def test_each_block_may_have_angles_of_its_own(recorded):
+    class Stretching(Decoder):
+        def rotations(self, positions, lengths):
+            rotations = [Rotation(self.rotary_emb, positions, lengths) for _ in self.layers]
+            rotations[1].cos.mul_(2)
+            return rotations
+
+    model = tiny_model(num_hidden_layers=3)
+    model.model.__class__ = Stretching
+    model.model.layers[2].register_forward_hook(record_and_steer)
+    assert_as_native(Engine(model), random_prompts(4, 2, 3))
     assert recorded
