@@ -51,6 +51,8 @@ class Platform:
     graph_recorder: type[GraphRecorder] | None = None
     #: Whether a recording notices work on a tensor's memory that passes PyTorch and the library by.
     records_any_kernel = True
+    #: Whether graphs may also stand for parts of a step, between which Python runs.
+    replays_pieces = False
     #: Whether `torch.compile` makes the user's small layers faster there.
     compiles_user_code = False
     #: Whether a replay only queues its work. If so, the host runs a step ahead, and a spare row costs next to nothing.

@@ -31,7 +31,7 @@ class CudaPlatform(Platform):
     methods: tuple[str, ...] = ("forward_cuda",)
     requirement = "an NVIDIA GPU and a CUDA build of PyTorch"
     distributed_backend = "nccl"
-    has_invariant_kernels = compiles_user_code = True
+    has_invariant_kernels = True
     graph_recorder: type[GraphRecorder] | None = CudaGraphRecorder
 
     def is_available(self) -> bool:
@@ -43,13 +43,6 @@ class CudaPlatform(Platform):
 
     def fused_kernels(self) -> FusedKernels | None:
         return _triton_fused_kernels()
-
-    def graph_tokens(self, tokens: int) -> int | None:
-        """A short step takes as long as reading the weights, whatever its size. A long one keeps ahead of Python."""
-        if tokens <= 128:
-            return 1 << (tokens - 1).bit_length()
-        multiple = 64 if tokens <= 1024 else 128
-        return -(-tokens // multiple) * multiple if tokens <= 2048 else None
 
     def is_recording(self) -> bool:
         return torch.cuda.is_current_stream_capturing()
@@ -144,6 +137,7 @@ class CpuPlatform(Platform):
     asynchronous = False
     graph_recorder = CpuGraphRecorder
     records_any_kernel = False
+    replays_pieces = True
     queues_replays = False
     has_invariant_kernels = True
 

@@ -75,7 +75,6 @@ def posing_as(name, device_type=DEVICE.type):
     borrowed["describe"] = lambda _, device: host().describe(device)
     if device_type != "cuda" and name != "cpu":
         borrowed |= {"graph_recorder": None, "is_recording": Platform.is_recording, "max_batch_tokens": 1024}
-        borrowed["compiles_user_code"] = False
     return type(builtin.__name__, (builtin,), {"device_type": device_type, **borrowed})()
 
 

@@ -7,13 +7,12 @@ from modelzoo.platforms.triton import DTYPES, MAX_HEAD_DIM
 from modelzoo.platforms.triton.decode_attention import attend_into
 from modelzoo.platforms.triton.experts import run_experts
 from modelzoo.platforms.triton.launch import fence
-from modelzoo.platforms.triton.matmul import adapted_matmul, matmul, norm_for_matmuls
+from modelzoo.platforms.triton.matmul import matmul, norm_for_matmuls
 from modelzoo.platforms.triton.norm import add_normed
 
 __all__ = [
     "DTYPES",
     "MAX_HEAD_DIM",
-    "adapted_matmul",
     "add_normed",
     "attend",
     "fence",

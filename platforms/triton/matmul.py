@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from modelzoo.platforms.fused import NO_EPILOGUE, Epilogue, LowRank, Norm, Routing, matmul_shape
+from modelzoo.platforms.fused import NO_EPILOGUE, Epilogue, Norm, Routing, matmul_shape
 from modelzoo.platforms.switches import switches
 from modelzoo.platforms.triton.functions import finish
 from modelzoo.platforms.triton.launch import ceil_div, clamp, launch, power_of_two, release_dependents, wait_for_inputs
@@ -22,7 +22,6 @@ from modelzoo.platforms.triton.target import Target, target_of
 from modelzoo.platforms.triton.tiled_matmul import invariant_matmul
 
 _MAX_ROWS = 32
-_MAX_RANK = 128
 #: A thread loads this many neighbouring values at once, and so can sum them without any other thread.
 _LANE = tl.constexpr(8)
 
@@ -179,11 +178,8 @@ def _matmul_kernel(
     residual: tl.tensor,
     chosen: tl.tensor,
     shares: tl.tensor,
-    inner: tl.tensor,
-    expansion: tl.tensor,
     num_rows: int,
     eps: float,
-    inner_scale: float,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     NORM_OFFSET: tl.constexpr,
@@ -193,7 +189,6 @@ def _matmul_kernel(
     SOFT_CAP: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
-    RANK: tl.constexpr,
     ROW_TILE: tl.constexpr,
     LINES: tl.constexpr,
     SLICES: tl.constexpr,
@@ -214,9 +209,6 @@ def _matmul_kernel(
     lines = weight + numbers.to(tl.int64)[:, None] * INPUTS
     if bias is not None:
         biases = tl.load(bias + numbers)
-    if inner is not None:
-        ranks = tl.arange(0, max(triton.next_power_of_2(RANK), 16))[None, :]
-        expansions = _load(expansion + numbers[:, None] * RANK, ranks, RANK).to(tl.float32)
     rows = tl.program_id(1) * ROW_TILE + tl.arange(0, ROW_TILE)[:, None]
     outputs = first + tl.arange(0, OUTPUT_TILE)[None, :]
     results, live = rows * OUTPUTS + outputs, (rows < num_rows) & (outputs < OUTPUTS)
@@ -229,12 +221,6 @@ def _matmul_kernel(
         x += tl.minimum(rows, num_rows - 1) * INPUTS
         total, skipped = _several_rows(x, lines, residual, results, live, INPUTS, SLICES, TILE, EARLY, PDL)
 
-    if inner is not None:
-        inners = _load(inner + tl.minimum(rows, num_rows - 1) * RANK, ranks, RANK) * inner_scale
-        if ROW_TILE == 1:
-            total += tl.sum(expansions * inners, 1)[None, :]
-        else:
-            total += tl.trans(tl.dot(expansions, tl.trans(inners), input_precision="ieee"))
     if bias is not None:
         total += biases.to(tl.float32)[None, :]
     up = None
@@ -285,54 +271,22 @@ def matmul(
     if switches.batch_invariant:
         assert norm is routing is None and epilogue.is_empty
         return invariant_matmul(x, weight, bias)
-    if routing is None and shape[0] > _MAX_ROWS:
-        return tall_matmul(x, weight, bias, epilogue)
-    return _streamed(x, weight, bias, norm, epilogue, shape, routing=routing, out=out)
-
-
-def adapted_matmul(
-    x: Tensor, weight: Tensor, bias: Tensor | None, norm: Norm | None, epilogue: Epilogue, low_rank: LowRank
-) -> Tensor:
-    """One small launch more, during which the main one is already reading its weights."""
-    if norm is not None:
-        x, norm = norm_for_matmuls(x, norm)
-    shape, (down, up, scale) = matmul_shape(x, weight, bias, norm, epilogue, None), low_rank
-    if len(x) > _MAX_ROWS or len(down) > _MAX_RANK:
-        return tall_matmul(x if norm is None else normed(x, norm), weight, bias, epilogue, low_rank)
-    # There are so few lines that each program takes one, for one row.
-    tiling = _one_row_tiling(x.shape[1], 1, down.itemsize) | {"LINES": 1, "EARLY": 8}
-    inner = _streamed(x, down, None, norm, Epilogue(unrounded=True), (len(x), len(down)), tiling=tiling)
-    return _streamed(x, weight, bias, norm, epilogue, shape, expanded=(inner, up, scale))
-
-
-def _streamed(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    norm: Norm | None,
-    epilogue: Epilogue,
-    shape: tuple[int, int],
-    *,
-    routing: Routing | None = None,
-    out: Tensor | None = None,
-    tiling: dict[str, int] | None = None,
-    expanded: tuple[Tensor, Tensor, float] | None = None,
-) -> Tensor:
     rows, (lines, inputs), (chosen, shares) = shape[0], weight.shape[-2:], routing or (None, None)
-    if tiling is None and (rows == 1 or routing is not None):
+    if rows == 1 or routing is not None:
         tiling = _one_row_tiling(inputs, 1 if shares is None else shares.shape[1], weight.itemsize)
-    elif tiling is None:
+    elif rows <= _MAX_ROWS:
         tiling = _several_rows_tiling(target_of(x.device), rows, lines, inputs, weight.itemsize)
-    inner, expansion, inner_scale = expanded or (None, None, 0.0)
+    else:
+        return tall_matmul(x, weight, bias, epilogue)
     activation, gated, soft_cap, gate, residual, _, unrounded = epilogue
     out = x.new_empty(shape, dtype=torch.float32 if unrounded else None) if out is None else out
     norm_weight, eps, norm_offset, center, norm_bias = norm or (None, 0.0, 0.0, False, None)
     launch(
         _matmul_kernel, (ceil_div(lines, tiling["LINES"]), ceil_div(rows, tiling["ROW_TILE"])),
         x.contiguous(), weight, out, bias, norm_weight, norm_bias, gate,
-        None if residual is None else residual.contiguous(), chosen, shares, inner, expansion, rows, eps, inner_scale,
+        None if residual is None else residual.contiguous(), chosen, shares, rows, eps,
         INPUTS=inputs, OUTPUTS=shape[1], NORM_OFFSET=norm_offset, CENTER=center, ACTIVATION=activation, GATED=gated,
         SOFT_CAP=soft_cap, EXPERTS=1 if chosen is None else len(weight), TOP_K=1 if chosen is None else chosen.shape[1],
-        RANK=0 if inner is None else inner.shape[1], **tiling,
+        **tiling,
     )  # fmt: skip
     return out

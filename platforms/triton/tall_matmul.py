@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from modelzoo.platforms.fused import Epilogue, LowRank
+from modelzoo.platforms.fused import Epilogue
 from modelzoo.platforms.triton.activation import gated_activation
 from modelzoo.platforms.triton.functions import finish
 from modelzoo.platforms.triton.launch import await_inputs, ceil_div, launch
@@ -37,26 +37,17 @@ def _finish_kernel(
     tl.store(values + places, total, live)
 
 
-def tall_matmul(
-    x: Tensor, weight: Tensor, bias: Tensor | None, epilogue: Epilogue, low_rank: LowRank | None = None
-) -> Tensor:
+def tall_matmul(x: Tensor, weight: Tensor, bias: Tensor | None, epilogue: Epilogue) -> Tensor:
     activation, gated, soft_cap, gate, residual, consumes_residual, _ = epilogue
-
-    def adapted(values: Tensor) -> Tensor:
-        if low_rank is None:
-            return values
-        down, up, scale = low_rank
-        return values.addmm_(F.linear(x, down.to(x.dtype)), up.to(x.dtype).T, alpha=scale)
-
     if gated:
         assert activation is not None
-        values = gated_matmul(x, weight, activation) if bias is low_rank is None else None
-        values = gated_activation(adapted(F.linear(x, weight, bias)), activation) if values is None else values
+        values = None if bias is not None else gated_matmul(x, weight, activation)
+        values = gated_activation(F.linear(x, weight, bias), activation) if values is None else values
         activation = None
     elif residual is not None and bias is None and epilogue.only_adds:
-        return adapted(residual.addmm_(x, weight.T) if consumes_residual else torch.addmm(residual, x, weight.T))
+        return residual.addmm_(x, weight.T) if consumes_residual else torch.addmm(residual, x, weight.T)
     else:
-        values = adapted(F.linear(x, weight, bias))
+        values = F.linear(x, weight, bias)
     if not activation is soft_cap is gate is residual is None:
         rows, width = values.shape
         launch(

@@ -137,5 +137,6 @@ def obstacle_to_graphs(info: ModelInfo, impure: Mapping[str, str]) -> Obstacle |
 
 def allows_pieces(info: ModelInfo) -> bool:
     """Pieces start at seams. Ranks would have to agree on each."""
-    is_fused = not switches.batch_invariant and platform_for(info.device).fused_kernels() is not None
+    platform = platform_for(info.device)
+    is_fused = platform.replays_pieces and not switches.batch_invariant and platform.fused_kernels() is not None
     return is_fused and info.group is None and stock.why_all_changed(info.device) is None

@@ -23,6 +23,6 @@ def recorded(monkeypatch):
             return counted
 
     monkeypatch.setattr(platform, "graph_recorder", Counting)
-    monkeypatch.setattr(platform, "graph_tokens", lambda tokens: None)
+    monkeypatch.setattr(platform, "replays_pieces", True)
     with use_platform(platform):
         yield counts

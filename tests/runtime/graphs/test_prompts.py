@@ -6,7 +6,6 @@ import torch
 from modelzoo import Engine
 from modelzoo.layers.state.shape import StepShape
 from modelzoo.platforms import current_platform, use_platform
-from modelzoo.platforms.builtin import CudaPlatform
 from tests.families import tiny_model
 from tests.support import ON_GPU, assert_follows, random_prompts, token_logprobs
 
@@ -22,6 +21,13 @@ class StandInRecorder:
         return lambda: first.pop() if first else step()
 
 
+def graph_tokens(tokens):
+    if tokens <= 128:
+        return 1 << (tokens - 1).bit_length()
+    multiple = 64 if tokens <= 1024 else 128
+    return -(-tokens // multiple) * multiple if tokens <= 2048 else None
+
+
 @pytest.fixture
 def graphs(triton_platform, monkeypatch):
     """An entry for each graph that has been recorded."""
@@ -33,7 +39,8 @@ def graphs(triton_platform, monkeypatch):
             return made[-1]
 
     monkeypatch.setattr(platform, "graph_recorder", Counting)
-    monkeypatch.setattr(platform, "graph_tokens", CudaPlatform().graph_tokens)
+    monkeypatch.setattr(platform, "graph_tokens", graph_tokens)
+    monkeypatch.setattr(platform, "replays_pieces", True)
     return made
 
 
@@ -100,7 +107,7 @@ def test_a_shape_covers_its_step(seed):
             (cached % 2, new) for cached, new in torch.randint(2, 99, (prompts + 1, 2)).tolist()
         ]
         tokens = sum(new for _, new in spans)
-        shape = StepShape.of_prompts(spans, CudaPlatform().graph_tokens, tokens + max_tokens, len(spans) + prompts)
+        shape = StepShape.of_prompts(spans, graph_tokens, tokens + max_tokens, len(spans) + prompts)
         if shape is not None:
             assert shape.first_prompt <= decodes <= shape.decodes <= shape.tokens and not shape.is_decode
             assert len(spans) <= shape.sequences < shape.tokens and tokens <= shape.tokens <= tokens + max_tokens
