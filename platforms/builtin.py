@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
-from modelzoo.platforms import aiter, ascend, cpu, host_memory, triton
+from modelzoo.platforms import aiter, ascend, cpu, triton
 from modelzoo.platforms.ascend.step import Step
 from modelzoo.platforms.base import GraphRecorder, Platform
 from modelzoo.platforms.cpu.memory import scratch
-from modelzoo.platforms.cpu_graphs import CpuGraphRecorder
-from modelzoo.platforms.cuda_graphs import CudaGraphRecorder
 from modelzoo.platforms.fused import FusedKernels
+from modelzoo.platforms.graphs.cpu import CpuGraphRecorder
+from modelzoo.platforms.graphs.cuda import CudaGraphRecorder
+from modelzoo.platforms.memory import host_memory
 
 
 def _triton_fused_kernels() -> FusedKernels | None:

@@ -9,10 +9,10 @@ from torch.autograd import forward_ad
 from modelzoo.layers.dispatch.gradients import is_tracked
 from modelzoo.layers.dispatch.op import KernelOp
 from modelzoo.layers.dispatch.stock import is_built_in
+from modelzoo.platforms.launching.repeats import noted_launches, repeat_of
+from modelzoo.platforms.launching.tracing import is_traced
 from modelzoo.platforms.overrides import override
-from modelzoo.platforms.repeats import noted_launches, repeat_of
 from modelzoo.platforms.switches import switches
-from modelzoo.platforms.tracing import is_traced
 
 #: Lengths vary without end, so this is emptied when it is full.
 _MAX_KINDS = 1024

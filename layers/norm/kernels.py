@@ -11,8 +11,8 @@ from modelzoo.layers.dispatch.op import into, kernel
 from modelzoo.layers.dispatch.stock import why_changed
 from modelzoo.platforms import ascend, cpu, platform_for, triton
 from modelzoo.platforms.fused import NormSpec
+from modelzoo.platforms.launching.tracing import is_traced
 from modelzoo.platforms.switches import switches
-from modelzoo.platforms.tracing import is_traced
 from modelzoo.platforms.vendor_norms import vendor_rms_norm, why_beyond_vendors
 
 Term = Tensor | None

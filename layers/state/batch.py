@@ -15,7 +15,7 @@ from torch import Tensor
 from modelzoo.layers.state.kv_cache import PagedKVCache
 from modelzoo.layers.state.shape import StepShape
 from modelzoo.platforms import platform_for
-from modelzoo.platforms.pinned import PinnedBuffers
+from modelzoo.platforms.memory.pinned import PinnedBuffers
 
 #: Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes: four of our integers.
 _ALIGNMENT = 4

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from modelzoo.platforms.lazy import submodules_of
+from modelzoo.platforms.launching.lazy import submodules_of
 
 if TYPE_CHECKING:  # So that the layers' calls are checked.
     from modelzoo.platforms.ascend import activation, attention, experts, norms, rope  # noqa: F401

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from modelzoo.platforms.lazy import submodules_of
-from modelzoo.platforms.tracing import is_traced
+from modelzoo.platforms.launching.lazy import submodules_of
+from modelzoo.platforms.launching.tracing import is_traced
 
 DTYPES: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16, torch.float32)
 _PLAIN = (Tensor, nn.Parameter)

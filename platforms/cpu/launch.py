@@ -21,7 +21,7 @@ from modelzoo.platforms.cpu import recording
 from modelzoo.platforms.cpu.conversions import BFLOAT16, FLOAT16, FLOAT32
 from modelzoo.platforms.cpu.disk_cache import cached_cfunc
 from modelzoo.platforms.cpu.memory import MIN_SCRATCH_BYTES, scratch
-from modelzoo.platforms.repeats import Launch, noted
+from modelzoo.platforms.launching.repeats import Launch, noted
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from modelzoo.platforms.lazy import submodules_of
+from modelzoo.platforms.launching.lazy import submodules_of
 
 if TYPE_CHECKING:  # So that the layers' calls are checked.
     from modelzoo.platforms.triton import (  # noqa: F401

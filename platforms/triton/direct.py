@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from modelzoo.platforms.repeats import ALIGNMENT, Launch, noted
+from modelzoo.platforms.launching.repeats import ALIGNMENT, Launch, noted
 
 #: Where a compiled kernel's `run` takes the stream: after the grid.
 _STREAM = 3

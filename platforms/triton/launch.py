@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from modelzoo.platforms.tracing import is_traced
+from modelzoo.platforms.launching.tracing import is_traced
 from modelzoo.platforms.triton.direct import launch_directly
 from modelzoo.platforms.triton.target import target_of
 

@@ -21,8 +21,8 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from modelzoo.layers import RaggedBatch
 from modelzoo.models.checksum import checksum
 from modelzoo.platforms import batch_invariant, platform_for, strict
+from modelzoo.platforms.launching.tracing import uncompiled
 from modelzoo.platforms.overrides import only_modes
-from modelzoo.platforms.tracing import uncompiled
 from modelzoo.runtime import protocol
 from modelzoo.runtime.inspection.model_info import ModelInfo
 from modelzoo.runtime.inspection.purity import by_name, impure_by_sight

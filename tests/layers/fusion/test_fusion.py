@@ -10,7 +10,7 @@ from modelzoo import Engine
 from modelzoo.conformance.families import FAMILY_OPTIONS
 from modelzoo.layers import LayerNorm, RotaryEmbedding
 from modelzoo.platforms import use_platform
-from modelzoo.platforms.cuda_graphs import CudaGraphRecorder
+from modelzoo.platforms.graphs.cuda import CudaGraphRecorder
 from modelzoo.runtime.execution.sampler import Sampler
 from modelzoo.runtime.inspection.model_info import ModelInfo
 from modelzoo.runtime.requests.options import SamplingParams

@@ -9,7 +9,7 @@ from torch import nn
 from modelzoo.layers import Linear
 from modelzoo.layers.fusion.step import Fusion
 from modelzoo.models import LlamaBlock
-from modelzoo.platforms.cuda_graphs import CudaGraphRecorder
+from modelzoo.platforms.graphs.cuda import CudaGraphRecorder
 from tests.families import tiny_model
 from tests.layers.fusion.fusing import assert_same_step, obstacles, on_each_kernel_set, step
 from tests.layers.fusion.fusing import fused as fused

@@ -9,8 +9,9 @@ import torch
 import modelzoo
 from modelzoo import Engine, layers
 from modelzoo.conformance.layer_cases import LAYER_CASES
-from modelzoo.platforms import host_memory, strict, triton, use_platform
+from modelzoo.platforms import strict, triton, use_platform
 from modelzoo.platforms.builtin import BUILTIN_PLATFORMS, HipPlatform, XpuPlatform
+from modelzoo.platforms.memory import host_memory
 from tests.families import tiny_model
 from tests.platforms.vendors import aiter_stand_in
 from tests.support import DEVICE, assert_checks_pass, assert_close, native, noisy, posing_as, randn, token_logprobs

@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_leaves
 
 from modelzoo.platforms.cpu import recording
 from modelzoo.platforms.cpu.memory import Pool
+from modelzoo.platforms.launching.tracing import uncompiled
 from modelzoo.platforms.overrides import dispatching
-from modelzoo.platforms.tracing import uncompiled
 
 #: What these operators do, or what follows them, may differ from one step to the next.
 _UNREPEATABLE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}

@@ -1,0 +1,1 @@
+"""Recording a step's work and replaying it, on each kind of device."""

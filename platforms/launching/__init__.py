@@ -1,0 +1,1 @@
+"""What all kernel sets share in reaching a launch: lazy imports, repeats and tracers."""

@@ -1,0 +1,1 @@
+"""The host's memory: how much is free, and pinned buffers."""
