@@ -106,7 +106,7 @@ class Runner:
             pure = (each for each in info.user_modules if info.names[each] not in impure and not why_intercepted(each))
             compiler = Compiler(pure) if platform.compiles_user_code else None
             self._fusion = Fusion(self.model, info.device, compiler)
-            self.hooks = HookWatch(self.model, info, self._pieces.distrust)
+            self.hooks = HookWatch(self.model, info, self._pieces.heed)
         self.hooks.start_call()
         self._info, self._impure, self._switches, self._last_step = info, impure, info.switches(), None
 

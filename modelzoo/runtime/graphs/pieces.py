@@ -15,6 +15,7 @@ from modelzoo.layers import Attention, RaggedBatch, Rotation
 from modelzoo.layers.dispatch import stock
 from modelzoo.layers.dispatch.snapshot import Snapshot
 from modelzoo.layers.state.shape import StepShape
+from modelzoo.platforms import platform_for
 from modelzoo.runtime.graphs.buffers import Buffers, Given, Unfit, has_rows
 from modelzoo.runtime.graphs.recordings import Recordings
 from modelzoo.runtime.inspection.model_info import ModelInfo, why_intercepted
@@ -52,7 +53,6 @@ class _Region:
 class Pieces:
     def __init__(self) -> None:
         self._terms: object = None
-        self._cache_version = -1
         self._is_trusting = False
         self._info: ModelInfo | None = None
         self._impure: set[nn.Module] = set()
@@ -77,17 +77,17 @@ class Pieces:
                 if not region.is_fit or not info.names.keys() >= set(region.modules) or not region.is_current():
                     self._forget(scope)
         self._info, self._impure, self._terms = info, modules, terms
-        self._is_trusting = not info.user_modules and not info.has_opted_out
+        self._is_trusting = (
+            platform_for(info.device).replays_pieces and not info.user_modules and not info.has_opted_out
+        )
 
-    def distrust(self) -> None:
-        """Code has run that may have changed a module. Until the next call, each piece checks at every step."""
-        self._is_trusting = False
+    def heed(self, is_contained: Callable[[], bool]) -> None:
+        """Before a hook. From the first that could change a module until the next call, pieces check at every step."""
+        self._is_trusting = self._is_trusting and is_contained()
 
     def start_step(self, batch: RaggedBatch, shape: StepShape, cache_version: int) -> RaggedBatch:
         """`batch` is padded to `shape`. Returns it as the code between pieces is to see it."""
-        if self._cache_version != cache_version:
-            self._recordings.replays.clear()
-            self._cache_version = cache_version
+        self._recordings.follow_cache(cache_version)
         self._shape, self._kind = shape, (shape, batch.all_logits)
         return self._buffers.start_step(batch)
 

@@ -17,7 +17,14 @@ class Recordings:
     def __init__(self) -> None:
         self.replays: dict[Hashable, Callable[[], Tensor]] = {}
         self.warm: set[Hashable] = set()
+        self.cache_version = -1
         self._recorder: GraphRecorder | None = None
+
+    def follow_cache(self, version: int) -> None:
+        """A graph holds the cache's addresses. Kernels stay compiled when those move."""
+        if self.cache_version != version:
+            self.replays.clear()
+            self.cache_version = version
 
     def run_new(
         self, key: Hashable, work: Callable[[], Tensor], batch: RaggedBatch, python: PythonState | None

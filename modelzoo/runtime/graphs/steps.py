@@ -42,7 +42,6 @@ class StepGraphs:
         self._ranks = ranks
         if ranks.group is not None:
             _drop_at_exit(self)
-        self._cache_version = -1
         self.obstacle: Obstacle | None = Obstacle("no call has started")
         self._valid_for: tuple[ModelInfo, Hashable] | None = None
         #: What the user's code could read when the graphs were made.
@@ -81,13 +80,12 @@ class StepGraphs:
 
     def state(self) -> Hashable:
         """What decides which of the coming steps are padded, run, recorded and replayed."""
-        return self._cache_version, tuple(self._recordings.replays), len(self._recordings.warm), len(self._failures)
+        recordings = self._recordings
+        return recordings.cache_version, tuple(recordings.replays), len(recordings.warm), len(self._failures)
 
     def find(self, shape: StepShape, params: SamplingParams, cache_version: int) -> Callable[[], Tensor] | None:
         """What replays such a step, if it has a graph. Its result is valid until the next step."""
-        if self._cache_version != cache_version:
-            self._recordings.replays.clear()
-            self._cache_version = cache_version
+        self._recordings.follow_cache(cache_version)
         return self._recordings.replays.get((shape, params))
 
     def run_new(

@@ -45,9 +45,9 @@ class _Watched:
 class HookWatch:
     """For one state of a model. It raises where a hook's edit would be another under the model's own forward."""
 
-    def __init__(self, model: nn.Module, info: ModelInfo, on_reach: Callable[[], None]) -> None:
-        """`on_reach` is called before each hook that could change the model."""
-        self._info, self._names, self._on_reach = info, info.names, on_reach
+    def __init__(self, model: nn.Module, info: ModelInfo, heed: Callable[[Callable[[], bool]], None]) -> None:
+        """Before each hook, `heed` may ask whether that has no way to the model. The answer is costly."""
+        self._info, self._names, self._heed = info, info.names, heed
         self._used: dict[_Watched, list[int] | None] = {}
         self._num_logits = protocol.num_logits_of(model)
         self._before = [torch_module._global_forward_pre_hooks, *(each._forward_pre_hooks for each in self._names)]
@@ -91,8 +91,7 @@ class HookWatch:
         first, self._first = self._first, None
         if first is not None:
             first()
-        if not self._is_contained(watched, (module, *seen)):
-            self._on_reach()
+        self._heed(lambda: self._is_contained(watched, (module, *seen)))
         shown = seen
         if type(output := seen[-1]) is CausalLMOutput:
             # In scoring, logits would be computed within the trace, and be no input of it.
